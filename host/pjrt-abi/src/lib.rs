@@ -1,0 +1,1 @@
+//! The C structs of the PJRT plugin interface.

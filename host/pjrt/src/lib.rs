@@ -1,0 +1,1 @@
+//! The PJRT plugin that shows JAX an emulated TPU slice.

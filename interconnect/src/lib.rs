@@ -1,0 +1,1 @@
+//! TPU slice topologies, routing, flows and collectives.

@@ -1,0 +1,1 @@
+//! A simulator and emulator of Google TPU slices.

@@ -1,0 +1,1 @@
+//! Units, the chip catalogue and the simulated TPU machine.

@@ -1,0 +1,1 @@
+//! Turns a program into the plan that a TPU slice would run.

@@ -1,0 +1,1 @@
+//! Computes a program's values with TPU numerics.

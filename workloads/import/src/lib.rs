@@ -1,0 +1,1 @@
+//! Readers for the program formats that JAX and XLA write.

@@ -1,0 +1,1 @@
+//! The program representation that every workload becomes.

@@ -1,0 +1,1 @@
+//! Transformer families as programs, and their training steps.
