@@ -1,1 +1,39 @@
 //! The program representation that every workload becomes.
+//!
+//! A [`Module`] is StableHLO with two simplifications that spare every consumer a case: calls are
+//! inlined and tuples are flattened before a module is built. Ops keep the names and attributes
+//! that the StableHLO specification gives them; shardings keep Shardy's.
+//!
+//! ```
+//! use tpusim_ir::{BinaryOp, Builder, DType, TensorType};
+//!
+//! let mut builder = Builder::new("double");
+//! let x = builder.parameter(TensorType::new(DType::F32, &[4]));
+//! let sum = builder.binary(BinaryOp::Add, x, x);
+//! let module = builder.finish(&[sum]);
+//! module.verify().unwrap();
+//! assert!(module.to_string().contains("v1: f32[4] = add(v0, v0)"));
+//! ```
+
+mod attribute;
+mod builder;
+mod literal;
+mod module;
+mod op;
+mod print;
+mod shape;
+mod sharding;
+mod types;
+mod verify;
+
+pub use attribute::{Attribute, Dictionary};
+pub use builder::Builder;
+pub use cranelift_entity::{EntityRef, SecondaryMap};
+pub use literal::Literal;
+pub use module::{
+    Location, LocationId, MemoryKind, Module, Op, OpId, Port, Region, RegionId, Value,
+};
+pub use op::*;
+pub use sharding::{AxisRef, DimensionSharding, Mesh, MeshAxis, Sharding};
+pub use types::{DType, Dims, TensorType};
+pub use verify::{MAX_NESTING, VerifyError};
