@@ -1,0 +1,145 @@
+//! Which devices take part in a launch, and which of them talk to each other.
+//!
+//! These lists can have thousands of entries and they key the machine's caches, so they are shared
+//! and carry their hash: cloning, hashing and comparing one with its clone take constant time.
+
+use std::borrow::Cow;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+
+use crate::DeviceId;
+
+/// The device at each position of a launch: JAX's device assignment, flattened.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Placement(Shared<Vec<DeviceId>>);
+
+/// Disjoint groups of positions, all of one size: XLA's replica groups.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Groups(Shared<GroupsForm>);
+
+/// The (source, destination) positions of a permute.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Pairs(Shared<Vec<(u32, u32)>>);
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum GroupsForm {
+    Mesh { shape: Vec<u32>, axes: Vec<usize> },
+    Listed { size: u32, members: Vec<u32> },
+}
+
+impl Placement {
+    pub fn new(devices: impl IntoIterator<Item = DeviceId>) -> Self {
+        Self(Shared::new(devices.into_iter().collect()))
+    }
+
+    /// Devices 0 to `count - 1`, in order.
+    pub fn first(count: u32) -> Self {
+        Self::new((0..count).map(DeviceId))
+    }
+
+    pub fn devices(&self) -> &[DeviceId] {
+        &self.0.value
+    }
+}
+
+impl Groups {
+    /// The groups along `axes` (major first) of a row-major mesh of positions. This takes constant
+    /// space. For a part of an axis, split that axis in `shape`.
+    ///
+    /// # Panics
+    /// If an axis is repeated or not in the mesh, or the mesh is empty.
+    pub fn along(shape: &[u32], axes: &[usize]) -> Self {
+        let is_new = |i: usize| axes[i] < shape.len() && !axes[..i].contains(&axes[i]);
+        assert!((0..axes.len()).all(is_new) && !shape.contains(&0), "axes {axes:?} of {shape:?}");
+        Self(Shared::new(GroupsForm::Mesh { shape: shape.to_vec(), axes: axes.to_vec() }))
+    }
+
+    /// Groups of `size` from their members, one group after another. `None` unless they divide so.
+    pub fn listed(size: u32, members: Vec<u32>) -> Option<Self> {
+        let divides = !members.is_empty() && members.len().is_multiple_of(size as usize);
+        divides.then(|| Self(Shared::new(GroupsForm::Listed { size, members })))
+    }
+
+    /// The members of one group.
+    pub fn size(&self) -> u32 {
+        match &*self.0.value {
+            GroupsForm::Mesh { shape, axes } => axes.iter().map(|&axis| shape[axis]).product(),
+            GroupsForm::Listed { size, .. } => *size,
+        }
+    }
+
+    /// Every member, one group after another.
+    pub fn members(&self) -> Cow<'_, [u32]> {
+        let (shape, axes) = match &*self.0.value {
+            GroupsForm::Listed { members, .. } => return Cow::Borrowed(members),
+            GroupsForm::Mesh { shape, axes } => (shape, axes),
+        };
+        let across = (0..shape.len()).filter(|axis| !axes.contains(axis));
+        let mut members = Vec::with_capacity(shape.iter().product::<u32>() as usize);
+        members.push(0);
+        for axis in across.chain(axes.iter().copied()).rev() {
+            let (inner, stride) = (members.len(), shape[axis + 1..].iter().product::<u32>());
+            for step in 1..shape[axis] {
+                members.extend_from_within(..inner);
+                members[step as usize * inner..].iter_mut().for_each(|m| *m += step * stride);
+            }
+        }
+        Cow::Owned(members)
+    }
+}
+
+impl Pairs {
+    pub fn new(pairs: impl IntoIterator<Item = (u32, u32)>) -> Self {
+        Self(Shared::new(pairs.into_iter().collect()))
+    }
+
+    pub fn as_slice(&self) -> &[(u32, u32)] {
+        &self.0.value
+    }
+}
+
+/// `Arc` compares by address first, so equal clones never compare their contents.
+#[derive(Debug, PartialEq, Eq)]
+struct Shared<T: Eq> {
+    hash: u64,
+    value: Arc<T>,
+}
+
+impl<T: Eq + Hash> Shared<T> {
+    fn new(value: T) -> Self {
+        Self { hash: FxBuildHasher.hash_one(&value), value: Arc::new(value) }
+    }
+}
+
+impl<T: Eq> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self { hash: self.hash, value: Arc::clone(&self.value) }
+    }
+}
+
+impl<T: Eq> Hash for Shared<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mesh_axes_expand_to_replica_groups() {
+        assert_eq!(*Groups::along(&[2, 4], &[1]).members(), [0, 1, 2, 3, 4, 5, 6, 7]);
+        assert_eq!(*Groups::along(&[2, 4], &[0]).members(), [0, 4, 1, 5, 2, 6, 3, 7]);
+        let outer = Groups::along(&[2, 2, 2], &[2, 0]);
+        assert_eq!((outer.size(), &*outer.members()), (4, &[0, 4, 1, 5, 2, 6, 3, 7][..]));
+    }
+
+    #[test]
+    fn listed_groups_must_divide() {
+        assert!(Groups::listed(2, vec![0, 1, 2]).is_none());
+        assert!(Groups::listed(0, vec![0]).is_none());
+    }
+}
