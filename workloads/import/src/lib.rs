@@ -8,10 +8,23 @@ mod stablehlo;
 pub use error::{ImportError, MAX_PROGRAM_BYTES};
 use tpusim_ir::Module;
 
-/// Reads MLIR bytecode in the VHLO and Shardy dialects, as JAX sends it to a PJRT plugin.
-pub fn read_bytecode(bytes: &[u8]) -> Result<Module, ImportError> {
+/// Reads StableHLO with Shardy's annotations: the bytecode that JAX sends to a PJRT plugin, the
+/// file that `jax.export` serializes, or the text of `lowered.as_text()` and of JAX's dumps.
+pub fn read_stablehlo(bytes: &[u8]) -> Result<Module, ImportError> {
     error::check_size(bytes)?;
-    stablehlo::lower(&mlir::read_bytecode(bytes)?)
+    let document = match str::from_utf8(bytes) {
+        Ok(text) => mlir::read_text(text)?,
+        // The magic number is not UTF-8, so bytecode is never taken for text.
+        Err(_) => mlir::read_bytecode(exported_bytecode(bytes).unwrap_or(bytes))?,
+    };
+    stablehlo::lower(&document)
+}
+
+/// `jax.export` writes a flatbuffer, in which the bytecode is a vector: its length, then its bytes.
+fn exported_bytecode(file: &[u8]) -> Option<&[u8]> {
+    let start = file.windows(mlir::MAGIC.len()).position(|bytes| bytes == mlir::MAGIC)?;
+    let length = u32::from_le_bytes(*file[..start].last_chunk()?);
+    file[start..].get(..length as usize)
 }
 
 /// The StableHLO version to ask JAX for. Every op that JAX emits can be written in it.

@@ -4,14 +4,17 @@
 //! here in one form, so that the code which gives operations their meaning is written once.
 
 mod bytecode;
+mod text;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use smallvec::SmallVec;
 use tpusim_ir::{DType, Literal, Location, TensorType};
 
-pub(crate) use bytecode::read_bytecode;
+pub(crate) use bytecode::{MAGIC, read_bytecode};
+pub(crate) use text::read_text;
 
 use crate::error::{Result, malformed};
 
@@ -126,6 +129,10 @@ impl Operation {
 }
 
 impl Attr {
+    pub fn string(text: &str) -> Self {
+        Self::String(text.as_bytes().into())
+    }
+
     /// VHLO writes an unset attribute as the type `none`.
     pub fn is_present(&self) -> bool {
         !matches!(self, Self::Absent | Self::Type(Type::None))
@@ -187,7 +194,13 @@ impl Attr {
                 .map(|index| literal.integer(ty.dtype, index))
                 .collect::<Option<_>>()
                 .map_or_else(|| self.mismatch("integers"), Ok),
-            _ => self.list()?.iter().map(Self::integer).collect(),
+            _ => {
+                let each = |item: &Self| match item {
+                    Self::List(row) => row.iter().map(Self::integer).collect(),
+                    _ => item.integer().map(|integer| vec![integer]),
+                };
+                self.list()?.iter().map(each).flatten_ok().collect()
+            }
         }
     }
 

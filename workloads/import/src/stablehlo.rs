@@ -13,7 +13,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tpusim_ir::{
-    Builder, Composite, EntityRef, LocationId, Module, OpKind, RegionId, TensorType, Value,
+    BinaryOp, Builder, Composite, EntityRef, LocationId, Module, OpKind, RegionId, TensorType,
+    Value,
 };
 
 use crate::error::{ImportError, Result, check_depth, malformed, unsupported};
@@ -133,6 +134,10 @@ impl<'a> Lowering<'a> {
         let results = match plain_name(&op.name) {
             "builtin.unrealized_conversion_cast" | "tuple" | "sdy.propagation_barrier" => operands,
             "get_tuple_element" => self.tuple_element(op, &operands)?,
+            "constant" | "sdy.constant" => self.constant(op)?,
+            "chlo.square" => {
+                self.emit(op, OpKind::Binary(BinaryOp::Multiply), &operands.repeat(2), &[])?
+            }
             "call" => {
                 let callee = self.function(op.require("callee")?.text()?)?;
                 self.inline(body_of(callee)?, &operands, called)?
@@ -185,6 +190,20 @@ impl<'a> Lowering<'a> {
             module.frontend_attributes.insert(id, Arc::new(ops::dictionary(attributes)?));
         }
         Ok(results)
+    }
+
+    /// A literal that is stored in a wider type than the result's is converted by an op.
+    fn constant(&mut self, op: &Operation) -> Result<Leaves> {
+        let (stored, kind) = match op.require("value")? {
+            Attr::Tensor(ty, literal) => (TensorType::clone(ty), OpKind::Constant(literal.clone())),
+            Attr::Other(what) => return unsupported(&**what),
+            _ => return malformed("a constant's value is not a tensor"),
+        };
+        if self.leaf_types(op.results.iter().copied())?.contains(&stored) {
+            return self.emit(op, kind, &[], &[]);
+        }
+        let wide = self.builder.typed(kind, &[], stored);
+        self.emit(op, OpKind::Convert, &[wide], &[])
     }
 
     fn tuple_element(&self, op: &Operation, leaves: &[Value]) -> Result<Leaves> {

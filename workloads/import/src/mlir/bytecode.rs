@@ -68,6 +68,9 @@ pub(crate) fn read_bytecode(bytes: &[u8]) -> Result<Document> {
 
     let strings = read_strings(section(STRINGS, "string")?)?;
     let (dialects, op_names) = read_dialects(section(DIALECTS, "dialect")?, &strings, version)?;
+    if dialects.iter().any(|dialect| dialect == "stablehlo") {
+        return unsupported("bytecode that is not a portable artifact (write the text instead)");
+    }
     let entries = [section(ENTRY_SIZES, "attribute size")?, section(ENTRIES, "attribute")?];
     let properties = match version {
         PROPERTIES.. => section(OP_PROPERTIES, "properties")?.list(Cursor::blob)?,

@@ -26,11 +26,6 @@ impl Lowering<'_> {
             None => malformed(format!("{name} lacks an operand")),
         };
         Ok(match name {
-            "constant" | "sdy.constant" => match op.require("value")? {
-                Attr::Tensor(_, literal) => OpKind::Constant(literal.clone()),
-                Attr::Other(what) => return unsupported(&**what),
-                _ => return malformed("a constant's value is not a tensor"),
-            },
             "get_dimension_size" => dimension_size(operand(0)?, op.index("dimension")?)?,
             "iota" => OpKind::Iota { dimension: op.index("iota_dimension")? },
             "compare" => OpKind::Compare {
@@ -129,6 +124,12 @@ impl Lowering<'_> {
                 OpKind::ShardingGroup { id: op.require("group_id")?.integer()? }
             }
             "sdy.manual_computation" => OpKind::ManualComputation(Box::new(self.manual(op)?)),
+            // Only text has these. JAX gives a plugin their decompositions instead.
+            _ if name.starts_with("chlo.") => OpKind::CustomCall(Box::new(CustomCall {
+                target: name.to_owned(),
+                backend_config: op.attributes.as_ref().map(attribute).transpose()?,
+                ..CustomCall::default()
+            })),
             _ => return self.collective(name, op),
         })
     }
