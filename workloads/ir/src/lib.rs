@@ -17,23 +17,32 @@
 
 mod attribute;
 mod builder;
+mod kernel;
+mod layout;
 mod literal;
 mod module;
 mod op;
 mod print;
+mod rule;
 mod shape;
 mod sharding;
 mod types;
 mod verify;
+pub mod xla;
+mod xla_sharding;
 
 pub use attribute::{Attribute, Dictionary};
 pub use builder::Builder;
 pub use cranelift_entity::{EntityRef, SecondaryMap};
+pub use kernel::{Kernel, KernelLoop, KernelMatmul};
+pub use layout::{Layout, Tile};
 pub use literal::Literal;
 pub use module::{
     Location, LocationId, MemoryKind, Module, Op, OpId, Port, Region, RegionId, Value,
 };
 pub use op::*;
+pub use rule::{Factor, FactorKind, Link, Rule};
 pub use sharding::{AxisRef, DimensionSharding, Mesh, MeshAxis, Sharding};
 pub use types::{DType, Dims, TensorType};
 pub use verify::{MAX_NESTING, VerifyError};
+pub use xla_sharding::{DeviceOrder, Subgroup, Tiling, XlaSharding, primes};

@@ -8,7 +8,7 @@ use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::{Dictionary, Mesh, OpKind, Sharding, TensorType};
+use crate::{Dictionary, Kernel, Layout, Mesh, OpKind, Sharding, TensorType};
 
 /// A whole program. Index it with an [`OpId`], a [`RegionId`] or a [`LocationId`] for that item,
 /// and with a [`Value`] for its type.
@@ -32,6 +32,12 @@ pub struct Module {
     pub shardings: SecondaryMap<Value, Option<Arc<Sharding>>>,
     /// XLA's frontend attributes, such as `_xla_buffer_placement`, for the ops that have some.
     pub frontend_attributes: FxHashMap<OpId, Arc<Dictionary>>,
+    /// The work of the custom calls and composites that run as one kernel.
+    pub kernels: FxHashMap<OpId, Arc<Kernel>>,
+    /// The TPU compiler has been over it: it is per-device code, fused, laid out and in order.
+    pub is_optimized: bool,
+    /// The layouts of an optimized program's values.
+    pub layouts: SecondaryMap<Value, Option<Arc<Layout>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -122,6 +128,9 @@ impl Module {
             locations: [Location::default()].into_iter().collect(),
             shardings: SecondaryMap::new(),
             frontend_attributes: FxHashMap::default(),
+            kernels: FxHashMap::default(),
+            is_optimized: false,
+            layouts: SecondaryMap::new(),
         }
     }
 

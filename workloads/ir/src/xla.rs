@@ -1,0 +1,23 @@
+//! The names under which XLA's own instructions appear as composites and custom calls.
+
+/// A composite that the TPU compiler has already made one kernel.
+pub const FUSION: &str = "xla.fusion";
+/// A custom call that copies its operand into the layout of its result.
+pub const COPY: &str = "xla.copy";
+/// A copy between memories that runs beside later ops, until its result is used.
+pub const COPY_START: &str = "xla.copy_start";
+/// A custom call that reads its operand's buffer as another shape.
+pub const BITCAST: &str = "xla.bitcast";
+
+/// Custom calls that return their one operand and only tell the compiler something about it.
+pub const ANNOTATIONS: &[&str] = &[
+    "annotate_device_placement",
+    "AssumeGatherIndicesInBound",
+    "InspectSharding",
+    "LayoutConstraint",
+    "MoveToDevice",
+    "MoveToHost",
+    "Noop",
+    "Pin",
+    "Unpin",
+];
