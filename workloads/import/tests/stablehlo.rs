@@ -64,7 +64,10 @@ fn every_truncation_is_reported() {
         let error = read_stablehlo(&BYTECODE[..length]).unwrap_err();
         assert!(error.to_string().contains("truncated"), "{length} bytes: {error}");
     }
-    assert!(error_of(&TEXT[..TEXT.find("applies").unwrap()]).contains("line 28, column"));
+    assert!(
+        error_of(&TEXT[..TEXT.find("applies").unwrap()].replace("loc(#call)", ""))
+            .contains("line 28, column")
+    );
 }
 
 #[test]

@@ -17,6 +17,7 @@
 
 mod attribute;
 mod builder;
+mod device_name;
 mod kernel;
 mod layout;
 mod literal;
@@ -34,6 +35,7 @@ mod xla_sharding;
 pub use attribute::{Attribute, Dictionary};
 pub use builder::Builder;
 pub use cranelift_entity::{EntityRef, SecondaryMap};
+pub use device_name::{DeviceName, MalformedDeviceName};
 pub use kernel::{Kernel, KernelLoop, KernelMatmul};
 pub use layout::{Layout, Tile};
 pub use literal::Literal;
