@@ -1,0 +1,136 @@
+//! Chooses vector instructions at run time, and sets how the processor treats subnormals.
+#![allow(unsafe_code)]
+
+use std::sync::LazyLock;
+
+/// The instruction sets that kernels are compiled for, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(crate) enum Isa {
+    /// Whatever the target guarantees: NEON on 64-bit Arm.
+    Portable,
+    Avx2,
+    Avx512,
+    Avx512Bf16,
+}
+
+/// The best instruction set of this processor, or a weaker one named by `TPUSIM_ISA`.
+#[inline]
+pub(crate) fn isa() -> Isa {
+    static ISA: LazyLock<Isa> = LazyLock::new(|| {
+        let name = std::env::var("TPUSIM_ISA").unwrap_or_default();
+        detect().min(match name.to_ascii_lowercase().as_str() {
+            "portable" => Isa::Portable,
+            "avx2" => Isa::Avx2,
+            "avx512" => Isa::Avx512,
+            _ => Isa::Avx512Bf16,
+        })
+    });
+    *ISA
+}
+
+fn detect() -> Isa {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::is_x86_feature_detected as has;
+        if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+            return if has!("avx512bf16") { Isa::Avx512Bf16 } else { Isa::Avx512 };
+        }
+        if has!("avx2") && has!("fma") {
+            return Isa::Avx2;
+        }
+    }
+    Isa::Portable
+}
+
+/// Runs `body`, which must be marked `#[inline(always)]`, compiled for the widest vectors at hand.
+#[inline(always)]
+pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2,fma")]
+        fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // Processors this old are rare enough that small code matters more than their speed.
+        #[cold]
+        #[inline(never)]
+        fn baseline<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        match isa() {
+            // SAFETY: `isa` reports only what the processor has.
+            Isa::Avx2 => unsafe { avx2(body) },
+            // SAFETY: as above.
+            Isa::Avx512 | Isa::Avx512Bf16 => unsafe { avx512(body) },
+            Isa::Portable => baseline(body),
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    body()
+}
+
+/// Makes this thread's arithmetic flush subnormals to zero, or keep them, until it is dropped.
+pub(crate) struct Subnormals {
+    previous: control::Word,
+}
+
+impl Subnormals {
+    pub(crate) fn flush(flush: bool) -> Self {
+        let previous = control::read();
+        control::write(if flush { previous | control::FLUSH } else { previous & !control::FLUSH });
+        Self { previous }
+    }
+
+    pub(crate) fn are_flushed() -> bool {
+        control::read() & control::FLUSH != 0
+    }
+}
+
+impl Drop for Subnormals {
+    fn drop(&mut self) {
+        control::write(self.previous);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod control {
+    pub(super) type Word = u32;
+    /// MXCSR's flush-to-zero and denormals-are-zero bits.
+    pub(super) const FLUSH: Word = 0x8040;
+
+    pub(super) fn read() -> Word {
+        let mut word = 0;
+        // SAFETY: stores four bytes to a local.
+        unsafe { std::arch::asm!("stmxcsr [{}]", in(reg) &raw mut word, options(nostack)) };
+        word
+    }
+
+    pub(super) fn write(word: Word) {
+        // SAFETY: the word came from `read`, with only the subnormal bits changed.
+        unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &raw const word, options(nostack)) };
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod control {
+    pub(super) type Word = u64;
+    /// FPCR's flush-to-zero bit.
+    pub(super) const FLUSH: Word = 1 << 24;
+
+    pub(super) fn read() -> Word {
+        let word;
+        // SAFETY: reads a register that user code may read.
+        unsafe { std::arch::asm!("mrs {}, fpcr", out(reg) word, options(nostack)) };
+        word
+    }
+
+    pub(super) fn write(word: Word) {
+        // SAFETY: the word came from `read`, with only the subnormal bit changed.
+        unsafe { std::arch::asm!("msr fpcr, {}", in(reg) word, options(nostack)) };
+    }
+}

@@ -1,0 +1,133 @@
+//! The custom calls that JAX emits for a TPU, and the composites that have kernels of their own.
+
+use smallvec::smallvec;
+use tpusim_ir::{Attribute, Composite, CustomCall, DType, Op, TensorType};
+
+use super::Lowering;
+use super::sort::Order;
+use crate::error::{Error, Result};
+use crate::fused::{Element, class};
+use crate::plan::{Slot, Slots};
+
+/// They speak of placement, layout or sharding, and leave values alone.
+pub(crate) const IDENTITIES: [&str; 7] = [
+    "annotate_device_placement",
+    "LayoutConstraint",
+    "MoveToDevice",
+    "MoveToHost",
+    "Pin",
+    "Sharding",
+    "Unpin",
+];
+
+impl Lowering<'_> {
+    pub(super) fn custom_call(
+        &mut self,
+        call: &CustomCall,
+        op: &Op,
+        x: &[Slot],
+        types: &[TensorType],
+    ) -> Result<Slots> {
+        let config = |name: &str| {
+            call.backend_config
+                .as_ref()
+                .and_then(Attribute::as_dictionary)
+                .and_then(|config| config.get(name))
+        };
+        let results = match (call.target.as_str(), x, types) {
+            (target, _, _) if IDENTITIES.contains(&target) => x.into(),
+            ("InspectSharding", _, _) => x.iter().copied().take(types.len()).collect(),
+            ("AllocateBuffer" | "CreateBuffer", [], _) => {
+                types.iter().map(|ty| self.graph.splat(ty.clone(), 0)).collect()
+            }
+            ("ApproxTopK", _, [first, ..])
+                if op.regions.len() == 1 && x.len() == 2 * types.len() =>
+            {
+                let dimension = config("reduction_dim")
+                    .and_then(Attribute::as_integer)
+                    .map(|dim| dim as usize)
+                    .filter(|&dim| dim < first.rank());
+                self.sort(
+                    &x[..types.len()],
+                    dimension.ok_or_else(|| {
+                        Error::invalid("its reduction_dim is missing or out of range")
+                    })?,
+                    op.regions[0],
+                    types,
+                )?
+            }
+            ("Qr", &[a], [_, _]) => self.qr(a, types)?,
+            ("ProductOfElementaryHouseholderReflectors", &[a, taus], [_]) => {
+                smallvec![self.householder_product(a, taus)?]
+            }
+            ("LuDecomposition", &[a], [_, _, _]) => self.lu(a, types)?,
+            ("Eigh", &[a], [_, _]) => {
+                let mut flags = call
+                    .backend_config
+                    .as_ref()
+                    .and_then(Attribute::as_str)
+                    .unwrap_or_default()
+                    .split(',')
+                    .map(|flag| flag != "0");
+                self.eigh(a, flags.next().unwrap_or(true), flags.next().unwrap_or(true))?
+            }
+            ("ragged_all_to_all", [_, _, _, _, _, _], [_]) => {
+                smallvec![self.ragged_all_to_all(x, config("replica_groups"))?]
+            }
+            // Nothing needs the values of a call whose operands or results are unknown anyway.
+            _ if self.graph.options.shapes_only && call.target == "tpu_custom_call" => {
+                types.iter().map(|ty| self.graph.unknown(ty.clone())).collect()
+            }
+            (target, _, _) => {
+                return Err(Error::unimplemented(format!(
+                    "the custom call `{target}` is not supported with these {} operands and {} results",
+                    x.len(),
+                    types.len()
+                )));
+            }
+        };
+        if !results.iter().map(|&slot| &self.graph[slot]).eq(types) {
+            return Err(Error::invalid("its results' types do not follow from its operands'"));
+        }
+        Ok(results)
+    }
+
+    pub(super) fn composite(
+        &mut self,
+        composite: &Composite,
+        op: &Op,
+        x: &[Slot],
+        types: &[TensorType],
+    ) -> Result<Slots> {
+        let own = match (composite.name.as_str(), x, types) {
+            ("chlo.erf", &[x], [ty]) if ty.dtype.is_float() && self.graph[x] == *ty => {
+                Some(smallvec![self.graph.element(Element::Erf, &[x], ty.dtype)?])
+            }
+            ("chlo.top_k", &[x], [values, _])
+                if values.rank() > 0 && !values.dtype.is_complex() =>
+            {
+                Some(self.top_k(x, types)?)
+            }
+            ("chlo.ragged_dot", &[lhs, rhs, sizes], [ty]) => self
+                .ragged_dot([lhs, rhs, sizes], &composite.attributes, ty)?
+                .map(|result| smallvec![result]),
+            _ => None,
+        };
+        own.map_or_else(|| self.inline(op.regions[0], x), Ok)
+    }
+
+    fn top_k(&mut self, x: Slot, types: &[TensorType]) -> Result<Slots> {
+        let (ty, last) = (self.graph[x].clone(), types[0].rank() - 1);
+        let places = self.graph.iota(ty.with_dtype(DType::S32), last)?;
+        let block = self.scalar_block(&[ty.with_dims(&[])], |this, value| {
+            Ok(smallvec![this.graph.convert(value[0], class(ty.dtype))?])
+        })?;
+        Ok(self.sort_by(
+            &[x, places],
+            last,
+            types,
+            block,
+            Some(vec![Order { descending: true, total: true }]),
+        ))
+    }
+}

@@ -1,0 +1,323 @@
+//! `dot_general`, with the rounding of a TPU's matrix unit.
+#![allow(unsafe_code)]
+
+use tpusim_ir::{BinaryOp, DType, Dims, Dot, Precision, TensorType, UnaryOp};
+
+use super::Lowering;
+use crate::cpu::walk::{Axes, Axis};
+use crate::error::{Error, Result};
+use crate::fused::{Element, Monoid, class};
+use crate::matmul::{Encoding, Product, Update};
+use crate::plan::{Slot, inverse};
+use crate::tensor::{Layout, Sizes, Tensor};
+
+/// How much of its `f32` operands a product sees.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Passes {
+    /// The nearest bf16 of each.
+    One,
+    /// Two bf16 pieces of each, without the product of the two small pieces.
+    Three,
+    /// All 24 bits: six passes differ from `f32` by less than the order of summation does.
+    Exact,
+}
+
+/// One product to lower. Its dimensions are the batches, then each operand's free ones.
+#[derive(Clone)]
+pub(super) struct Contraction {
+    pub(super) numbers: Dot,
+    pub(super) passes: Passes,
+    /// The order in which the result's dimensions should lie in memory, if not their own.
+    pub(super) order: Option<Dims>,
+}
+
+impl Lowering<'_> {
+    pub(super) fn passes(&self, precision: Precision) -> Passes {
+        match precision {
+            Precision::Default if self.is_tpu() => Passes::One,
+            Precision::High if self.is_tpu() => Passes::Three,
+            _ => Passes::Exact,
+        }
+    }
+
+    pub(super) fn dot_general(
+        &mut self,
+        lhs: Slot,
+        rhs: Slot,
+        numbers: &Dot,
+        ty: TensorType,
+        order: Option<&Dims>,
+    ) -> Result<Slot> {
+        let passes = match numbers.algorithm {
+            Some(algorithm) => match (algorithm.lhs_type, algorithm.primitive_operation_count) {
+                (Some(DType::Bf16), 1) => Passes::One,
+                (Some(DType::Bf16), 3) => Passes::Three,
+                _ => Passes::Exact,
+            },
+            // XLA gives these to the vector unit, which works in f32.
+            None if self.is_vector_product(lhs, rhs, numbers) => Passes::Exact,
+            None => self.passes(numbers.precision),
+        };
+        self.contract(
+            [lhs, rhs],
+            &Contraction { numbers: numbers.clone(), passes, order: order.cloned() },
+            ty.dtype,
+        )
+    }
+
+    /// Whether there is only one row, one column or one term.
+    fn is_vector_product(&self, lhs: Slot, rhs: Slot, numbers: &Dot) -> bool {
+        let (lhs, rhs) = (&self.graph[lhs], &self.graph[rhs]);
+        let single =
+            |ty: &TensorType, dimensions: &[usize]| dimensions.iter().all(|&dim| ty.dims[dim] == 1);
+        single(lhs, &numbers.lhs_free(lhs.rank()))
+            || single(rhs, &numbers.rhs_free(rhs.rank()))
+            || single(lhs, &numbers.lhs_contracting)
+    }
+
+    pub(super) fn contract(
+        &mut self,
+        operands: [Slot; 2],
+        contraction: &Contraction,
+        dtype: DType,
+    ) -> Result<Slot> {
+        let types = [self.graph[operands[0]].dtype, self.graph[operands[1]].dtype, dtype];
+        let result = if types.iter().any(|dtype| dtype.is_complex()) {
+            self.contract_complex(
+                operands,
+                contraction,
+                if types.contains(&DType::C128) { DType::C128 } else { DType::C64 },
+            )?
+        } else if contraction.passes == Passes::Three
+            && types[..2].contains(&DType::F32)
+            && !types.contains(&DType::F64)
+        {
+            self.three_passes(operands, contraction)?
+        } else {
+            let sums = types
+                .map(class)
+                .into_iter()
+                .max_by_key(|class| (class.is_float(), class.bits()))
+                .unwrap_or(dtype);
+            self.contract_real(operands, contraction, sums)?
+        };
+        self.graph.convert(result, dtype)
+    }
+
+    fn contract_complex(
+        &mut self,
+        operands: [Slot; 2],
+        contraction: &Contraction,
+        dtype: DType,
+    ) -> Result<Slot> {
+        let mut part =
+            |op, x| self.graph.element(Element::Unary(op), &[x], self.graph[x].dtype.real());
+        let (a, b) = (part(UnaryOp::Real, operands[0])?, part(UnaryOp::Imag, operands[0])?);
+        let (c, d) = (part(UnaryOp::Real, operands[1])?, part(UnaryOp::Imag, operands[1])?);
+        let mut product = |x, y| self.contract([x, y], contraction, dtype.real());
+        let (ac, bd, ad, bc) = (product(a, c)?, product(b, d)?, product(a, d)?, product(b, c)?);
+        let parts = [
+            self.graph.binary(BinaryOp::Subtract, ac, bd)?,
+            self.graph.binary(BinaryOp::Add, ad, bc)?,
+        ];
+        self.graph.element(Element::Binary(BinaryOp::Complex), &parts, dtype)
+    }
+
+    /// The nearest bf16, as an `f32`, if `x` is an `f32`.
+    pub(super) fn rounded(&mut self, x: Slot) -> Result<Slot> {
+        if self.graph[x].dtype != DType::F32 {
+            return Ok(x);
+        }
+        let narrow = self.graph.convert(x, DType::Bf16)?;
+        self.graph.convert(narrow, DType::F32)
+    }
+
+    fn three_passes(&mut self, operands: [Slot; 2], contraction: &Contraction) -> Result<Slot> {
+        let mut split = |x| -> Result<_> {
+            let x = self.graph.convert(x, DType::F32)?;
+            let high = self.rounded(x)?;
+            Ok((high, self.graph.binary(BinaryOp::Subtract, x, high)?))
+        };
+        let ((a, a_rest), (b, b_rest)) = (split(operands[0])?, split(operands[1])?);
+        let one_pass = Contraction { passes: Passes::One, ..contraction.clone() };
+        let mut product = |x, y| self.contract_real([x, y], &one_pass, DType::F32);
+        let (large, small, other) = (product(a, b)?, product(a, b_rest)?, product(a_rest, b)?);
+        let correction = self.graph.binary(BinaryOp::Add, small, other)?;
+        let sum = self.graph.binary(BinaryOp::Add, large, correction)?;
+        // An infinity leaves a NaN as its small piece.
+        let finite =
+            self.graph.element(Element::Unary(UnaryOp::IsFinite), &[large], DType::Pred)?;
+        self.graph.select(finite, sum, large)
+    }
+
+    fn contract_real(
+        &mut self,
+        mut operands: [Slot; 2],
+        contraction: &Contraction,
+        sums: DType,
+    ) -> Result<Slot> {
+        let places =
+            Places::new(operands.map(|operand| &self.graph[operand]), &contraction.numbers);
+        let ty = TensorType::new(sums, &places.dims[..places.rank]);
+        if places.dims.contains(&0) {
+            return Ok(self.graph.splat(ty, 0));
+        }
+        let rounds = contraction.passes == Passes::One && sums == DType::F32;
+        if self.is_vector_product(operands[0], operands[1], &contraction.numbers) {
+            return self.multiply_and_sum(operands, &places, rounds, sums);
+        }
+        let mut encodings =
+            [if sums.bits() == 64 { Encoding::DoubleWord } else { Encoding::Word }; 2];
+        for (operand, encoding) in operands.iter_mut().zip(&mut encodings) {
+            match self.graph[*operand].dtype {
+                DType::Bf16 if sums == DType::F32 => *encoding = Encoding::Bf16,
+                DType::F32 if rounds => *encoding = Encoding::RoundedF32,
+                _ => *operand = self.graph.convert(*operand, sums)?,
+            }
+        }
+        let order = contraction.order.clone().unwrap_or_else(|| (0..places.rank).collect());
+        Ok(self.graph.kernel(&operands, ty, move |call| {
+            multiply(call.operands, encodings, &places, &order, sums)
+        }))
+    }
+
+    /// Packing would cost as much as the product does, so it runs as a fusion.
+    fn multiply_and_sum(
+        &mut self,
+        operands: [Slot; 2],
+        places: &Places,
+        rounds: bool,
+        sums: DType,
+    ) -> Result<Slot> {
+        let mut factors = operands;
+        for (factor, places_of) in factors.iter_mut().zip(&places.operands) {
+            let spread = self.graph.broadcast(*factor, &places.dims, places_of);
+            let spread = if rounds { self.rounded(spread)? } else { spread };
+            *factor = self.graph.convert(spread, sums)?;
+        }
+        let terms = self.graph.binary(BinaryOp::Multiply, factors[0], factors[1])?;
+        let add = Monoid::of(BinaryOp::Add, sums)
+            .ok_or_else(|| Error::invalid(format!("{sums} has no sums")))?;
+        self.graph.reduce(add, terms, &(places.rank..places.dims.len()).collect::<Dims>())
+    }
+}
+
+/// A product's loops: the result's dimensions, then the contracted ones.
+struct Places {
+    dims: Dims,
+    /// Of the result.
+    rank: usize,
+    /// The loop of each dimension of each operand.
+    operands: [Dims; 2],
+}
+
+impl Places {
+    fn new([lhs, rhs]: [&TensorType; 2], numbers: &Dot) -> Self {
+        let (lhs_free, rhs_free) = (numbers.lhs_free(lhs.rank()), numbers.rhs_free(rhs.rank()));
+        let (batches, rank) = (
+            numbers.lhs_batching.len(),
+            numbers.lhs_batching.len() + lhs_free.len() + rhs_free.len(),
+        );
+        let mut dims = Dims::from_elem(0, rank + numbers.lhs_contracting.len());
+        let mut place = |ty: &TensorType, groups: [(&[usize], usize); 3]| {
+            let mut places = Dims::from_elem(0, ty.rank());
+            for (&dim, place) in
+                groups.into_iter().flat_map(|(group, first)| group.iter().zip(first..))
+            {
+                (places[dim], dims[place]) = (place, ty.dims[dim]);
+            }
+            places
+        };
+        let operands = [
+            place(
+                lhs,
+                [
+                    (&numbers.lhs_batching, 0),
+                    (&lhs_free, batches),
+                    (&numbers.lhs_contracting, rank),
+                ],
+            ),
+            place(
+                rhs,
+                [
+                    (&numbers.rhs_batching, 0),
+                    (&rhs_free, batches + lhs_free.len()),
+                    (&numbers.rhs_contracting, rank),
+                ],
+            ),
+        ];
+        Self { dims, rank, operands }
+    }
+}
+
+/// Lanes are batches, or more rows where devices share the other operand.
+fn multiply(
+    operands: &[Tensor],
+    encodings: [Encoding; 2],
+    places: &Places,
+    order: &[usize],
+    sums: DType,
+) -> Result<Tensor> {
+    let mut dims = crate::tensor::common_lanes(operands);
+    let lanes = dims.len();
+    let stored: Sizes =
+        dims.iter().copied().chain(order.iter().map(|&dim| places.dims[dim])).collect();
+    dims.extend_from_slice(&places.dims);
+    let mut result = Tensor::new(sums, &stored)?
+        .view(|layout| layout.pick((0..lanes).chain(inverse(order).iter().map(|dim| lanes + dim))));
+    let mut axes: Axes<3> = dims.iter().map(|&size| Axis { size, strides: [0; 3] }).collect();
+    for (side, operand) in operands.iter().enumerate() {
+        let loops =
+            (0..operand.lanes).chain(places.operands[side].iter().map(|place| lanes + place));
+        for (dim, place) in loops.enumerate().filter(|(dim, _)| operand.dims()[*dim] > 1) {
+            axes[place].strides[side] = operand.layout.strides[dim];
+        }
+    }
+    axes.iter_mut()
+        .zip(&result.layout.strides)
+        .for_each(|(axis, &stride)| axis.strides[2] = stride);
+    let depth = axes
+        .drain(lanes + places.rank..)
+        .map(|Axis { size, strides: [lhs, rhs, _] }| Axis { size, strides: [lhs, rhs] })
+        .collect();
+    let first = |side: usize| (operands[side].first_element(), encodings[side]);
+    let product = Product {
+        dtype: sums,
+        operands: [0, 1].map(first),
+        result: result.first_element_mut(),
+        update: Update::Set,
+        outer: axes,
+        depth,
+    };
+    // SAFETY: the axes are the tensors' own, and the result is new.
+    unsafe { product.run() };
+    Ok(result.with_lanes(lanes))
+}
+
+/// Sets a window of `result` to the product of two matrices that are each `[depth, free]`.
+pub(super) fn multiply_into(
+    result: &mut Tensor,
+    window: &Layout,
+    operands: [&Tensor; 2],
+    encodings: [Encoding; 2],
+) {
+    let [lhs, rhs] = operands.map(|operand| &operand.layout);
+    assert!(lhs.dims[0] == rhs.dims[0] && window.dims[..] == [lhs.dims[1], rhs.dims[1]]);
+    let outer = [
+        Axis { size: lhs.dims[1], strides: [lhs.strides[1], 0, window.strides[0]] },
+        Axis { size: rhs.dims[1], strides: [0, rhs.strides[1], window.strides[1]] },
+    ];
+    let (dtype, start) = (result.dtype, window.offset as usize * result.element_size());
+    let product = Product {
+        dtype,
+        operands: [0, 1].map(|side| (operands[side].first_element(), encodings[side])),
+        result: result.storage_mut()[start..].as_mut_ptr(),
+        update: Update::Set,
+        outer: outer.into_iter().collect(),
+        depth: [Axis { size: lhs.dims[0], strides: [lhs.strides[0], rhs.strides[0]] }]
+            .into_iter()
+            .collect(),
+    };
+    // SAFETY: the axes are the tensors' own, and nothing else sees the result's buffer.
+    unsafe { product.run() };
+}

@@ -1,0 +1,165 @@
+//! Ops whose work depends on the sizes of groups, as in a mixture of experts.
+
+use tpusim_ir::{Attribute, DType, Dictionary, Precision, TensorType};
+
+use super::Lowering;
+use super::dot::{Passes, multiply_into};
+use crate::error::{Error, Result};
+use crate::matmul::Encoding;
+use crate::plan::Slot;
+use crate::tensor::{Layout, Tensor, common_lanes};
+
+impl Lowering<'_> {
+    /// One product for each group, where the decomposition has every group multiply all rows. It
+    /// takes matrices whose rows or whose depth are ragged: a layer and its gradients.
+    pub(super) fn ragged_dot(
+        &mut self,
+        operands: [Slot; 3],
+        attributes: &Dictionary,
+        ty: &TensorType,
+    ) -> Result<Option<Slot>> {
+        let list = |name: &str| {
+            if let Some(Attribute::Array(items)) = attributes.get(name) { &items[..] } else { &[] }
+        };
+        let numbers: Vec<_> = list("ragged_dot_dimension_numbers")
+            .iter()
+            .filter_map(Attribute::as_integers)
+            .collect();
+        let numbers: Vec<&[i64]> = numbers.iter().map(Vec::as_slice).collect();
+        let precision = list("precision_config")
+            .iter()
+            .filter_map(|item| item.as_str()?.parse::<Precision>().ok())
+            .max();
+        let (passes, [lhs, rhs, sizes]) = (
+            self.passes(precision.unwrap_or_default()),
+            operands.map(|operand| &self.graph[operand]),
+        );
+        let encoding = |ty: &TensorType| match (ty.dtype, passes) {
+            (DType::Bf16, _) => Some(Encoding::Bf16),
+            (DType::F32, Passes::One) => Some(Encoding::RoundedF32),
+            (DType::F32, Passes::Exact) => Some(Encoding::Word),
+            _ => None,
+        };
+        let (Some(left), Some(right), 2, 1, 1..) =
+            (encoding(lhs), encoding(rhs), lhs.rank(), sizes.rank(), lhs.element_count())
+        else {
+            return Ok(None);
+        };
+        // Each operand is viewed as [depth, free], after the groups if it has them.
+        let (lhs_order, rhs_order) = match numbers[..] {
+            [[], [], &[own @ 0..2], &[depth @ 1..3], &[ragged], [0]]
+                if rhs.rank() == 3 && ragged == 1 - own =>
+            {
+                (own, vec![0, depth as usize, 3 - depth as usize])
+            }
+            [[], [], &[own @ 0..2], &[depth @ 0..2], &[ragged], []]
+                if rhs.rank() == 2 && ragged == own =>
+            {
+                (own, vec![depth as usize, 1 - depth as usize])
+            }
+            _ => return Ok(None),
+        };
+        let inputs = [
+            self.graph.transpose(operands[0], &[lhs_order as usize, 1 - lhs_order as usize]),
+            self.graph.transpose(operands[1], &rhs_order),
+            operands[2],
+        ];
+        let dims = ty.dims.clone();
+        let sums = self.graph.kernel(&inputs, ty.with_dtype(DType::F32), move |call| {
+            let lanes = common_lanes(call.operands.iter());
+            Tensor::stack(&lanes, |lane| {
+                grouped_product(
+                    std::array::from_fn(|index| call.operands[index].lane(&lanes, lane)),
+                    [left, right],
+                    &dims,
+                )
+            })
+        });
+        self.graph.convert(sums, ty.dtype).map(Some)
+    }
+
+    /// The operands are the data, the output, and for each slice its offset here, its size, its
+    /// offset there and the size received.
+    pub(super) fn ragged_all_to_all(
+        &mut self,
+        x: &[Slot],
+        groups: Option<&Attribute>,
+    ) -> Result<Slot> {
+        let Some((Attribute::Tensor(ty, _), Some(members))) =
+            groups.map(|groups| (groups, groups.as_integers()))
+        else {
+            return Err(Error::invalid("it has no replica_groups"));
+        };
+        let size = ty.dims.last().copied().unwrap_or(1).max(1);
+        let groups = self.groups(
+            &members
+                .chunks(size)
+                .map(|group| group.iter().map(|&device| device as u32).collect())
+                .collect(),
+        )?;
+        let (data, output) = (&self.graph[x[0]], &self.graph[x[1]]);
+        if data.rank() == 0
+            || data.dims.get(1..) != output.dims.get(1..)
+            || data.dtype != output.dtype
+            || !self.graph[x[2]].element_count().is_multiple_of(size)
+        {
+            return Err(Error::invalid(format!(
+                "{data} cannot be sent to {output} in {} slices among {size} devices",
+                self.graph[x[2]].element_count()
+            )));
+        }
+        Ok(self.graph.update(&[x[1], x[0], x[2], x[3], x[4]], move |call| {
+            groups.require_together(call)?;
+            let grid = &groups.grid;
+            let mut output = call.take_first().spread(grid).into_writable()?.with_lanes(grid.len());
+            for (group, sender) in groups.members.iter().flat_map(|group| group.iter().map(move |&sender| (group, sender as usize))) {
+                let [data, starts, sizes, targets] = std::array::from_fn(|index| call.operands[index].lane(grid, sender));
+                let (starts, sizes, targets) = (starts.integers(), sizes.integers(), targets.integers());
+                for (slice, ((&start, &size), &target)) in starts.iter().zip(&sizes).zip(&targets).enumerate().filter(|(_, ((_, size), _))| **size > 0) {
+                    let mut window = output.lane(grid, group[slice * group.len() / starts.len()] as usize).layout;
+                    if start.min(target) < 0 || start.saturating_add(size) > data.dims()[0] as i64 || target.saturating_add(size) > window.dims[0] as i64 {
+                        return Err(Error::invalid(format!("device {sender} sends {size} rows from row {start} of {} to row {target} of {}", data.dims()[0], window.dims[0])));
+                    }
+                    window.slice(0, target as usize, size as usize, 1);
+                    output.assign(&window, &data.clone().view(|layout| layout.slice(0, start as usize, size as usize, 1)));
+                }
+            }
+            Ok(output)
+        }))
+    }
+}
+
+/// Rows past the last group, and groups without depth, are zero.
+fn grouped_product(
+    [lhs, rhs, sizes]: [Tensor; 3],
+    encodings: [Encoding; 2],
+    dims: &[usize],
+) -> Result<Tensor> {
+    let mut result = Tensor::zeros(DType::F32, dims)?.copy()?;
+    let (ragged_rows, mut start) = (rhs.layout.rank() == 3, 0);
+    let ragged = usize::from(ragged_rows);
+    let select = |layout: &mut Layout, group: usize| {
+        layout.slice(0, group, 1, 1);
+        layout.pick(1..3);
+    };
+    for (group, size) in sizes.integers().into_iter().enumerate() {
+        let size = size.clamp(0, (lhs.dims()[ragged] - start) as i64) as usize;
+        let (lhs, mut rhs, mut window) = (
+            lhs.clone().view(|layout| layout.slice(ragged, start, size, 1)),
+            rhs.clone(),
+            result.layout.clone(),
+        );
+        if ragged_rows {
+            select(&mut rhs.layout, group);
+            window.slice(0, start, size, 1);
+        } else {
+            rhs.layout.slice(0, start, size, 1);
+            select(&mut window, group);
+        }
+        if size > 0 {
+            multiply_into(&mut result, &window, [&lhs, &rhs], encodings);
+        }
+        start += size;
+    }
+    Ok(result)
+}

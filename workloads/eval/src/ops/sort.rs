@@ -1,0 +1,263 @@
+//! `sort` and its partial forms. Every sort is stable.
+//!
+//! JAX's comparators compute keys from each side alike and compare them in turn. Those keys are
+//! computed once for each element and sorted as integers; only other comparators are interpreted.
+
+use tpusim_ir::{BinaryOp, Comparison, DType, Dims, Module, OpKind, RegionId, TensorType, Value};
+
+use super::Lowering;
+use super::gather::take_windows;
+use super::region::{definition, formula};
+use crate::cpu::threads::for_each_chunk;
+use crate::cpu::walk::{Axes, Walk};
+use crate::error::Result;
+use crate::fused::class;
+use crate::plan::{Block, Slot, Slots, inverse};
+use crate::run::Call;
+use crate::tensor::Tensor;
+
+#[derive(Clone, Copy)]
+pub(super) struct Order {
+    pub(super) descending: bool,
+    /// Otherwise the two zeros are equal.
+    pub(super) total: bool,
+}
+
+impl Lowering<'_> {
+    /// Keeps as many elements along `dimension` as the results have.
+    pub(super) fn sort(
+        &mut self,
+        inputs: &[Slot],
+        dimension: usize,
+        region: RegionId,
+        types: &[TensorType],
+    ) -> Result<Slots> {
+        let module = self.module;
+        let Some(keys) = keys(module, region, module[region].results[0]) else {
+            let block = self.region_block(region)?;
+            return Ok(self.sort_by(inputs, dimension, types, block, None));
+        };
+        let block =
+            self.scalar_block(&self.types(&module[region].parameters), |this, parameters| {
+                this.inline(region, parameters)?;
+                keys.iter()
+                    .map(|&(key, _)| {
+                        this.graph.convert(this.lookup(&[key])[0], class(module[key].dtype))
+                    })
+                    .collect()
+            })?;
+        Ok(self.sort_by(
+            inputs,
+            dimension,
+            types,
+            block,
+            Some(keys.iter().map(|key| key.1).collect()),
+        ))
+    }
+
+    /// The block takes a comparator's parameters. It gives a key for each order, or else compares.
+    pub(super) fn sort_by(
+        &mut self,
+        inputs: &[Slot],
+        dimension: usize,
+        types: &[TensorType],
+        block: Block,
+        orders: Option<Vec<Order>>,
+    ) -> Slots {
+        let order: Dims =
+            (0..types[0].rank()).filter(|&dim| dim != dimension).chain([dimension]).collect();
+        let rows: Slots = inputs.iter().map(|&input| self.graph.transpose(input, &order)).collect();
+        let dims: Dims = order.iter().map(|&dim| types[0].dims[dim]).collect();
+        let (types, keep) = (
+            types.iter().map(|ty| ty.with_dims(&dims)).collect::<Vec<_>>(),
+            types[0].dims[dimension],
+        );
+        let sorted = self.graph.batched(&rows, &types, vec![block], move |call, _| {
+            let rows = std::mem::take(call.operands);
+            let mut dims = rows[0].layout.dims.clone();
+            *dims.last_mut().unwrap_or(&mut 0) = keep;
+            let mut places = Tensor::new(DType::U32, &dims)?;
+            match &orders {
+                Some(orders) => {
+                    let keys =
+                        call.apply(0, rows.iter().flat_map(|row| [row.clone(), row.clone()]))?;
+                    sort_keys(
+                        &keys
+                            .into_iter()
+                            .map(Tensor::into_row_major)
+                            .collect::<Result<Vec<_>>>()?,
+                        orders,
+                        places.elements_mut(),
+                        keep,
+                    );
+                }
+                None => sort_by_comparing(call, &rows, places.elements_mut(), keep)?,
+            }
+            rows.iter().map(|row| reorder(row, &places)).collect()
+        });
+        sorted.into_iter().map(|slot| self.graph.transpose(slot, &inverse(&order))).collect()
+    }
+}
+
+/// The keys of `a < b`, or of `a < b || (a == b && ...)`, most significant first.
+fn keys(module: &Module, region: RegionId, value: Value) -> Option<Vec<(Value, Order)>> {
+    let op = definition(module, region, value)?;
+    match op.kind {
+        OpKind::Compare {
+            direction: direction @ (Comparison::Lt | Comparison::Gt),
+            total_order,
+        } => {
+            let side = |operand: usize, side: usize| {
+                formula(module, region, op.operands[operand], &|parameter| {
+                    (parameter % 2 == side).then_some(parameter / 2)
+                })
+            };
+            let first = (0..2)
+                .find(|&first| side(first, 0).is_some_and(|key| Some(key) == side(1 - first, 1)))?;
+            let order = Order {
+                descending: (direction == Comparison::Gt) == (first == 0),
+                total: total_order,
+            };
+            (!module[op.operands[0]].dtype.is_complex()).then(|| vec![(op.operands[first], order)])
+        }
+        OpKind::Binary(BinaryOp::Or) => {
+            let (less, tie) = (
+                definition(module, region, op.operands[0])?,
+                definition(module, region, op.operands[1])?,
+            );
+            let (OpKind::Compare { total_order, .. }, OpKind::Binary(BinaryOp::And)) =
+                (&less.kind, &tie.kind)
+            else {
+                return None;
+            };
+            let equal = definition(module, region, tie.operands[0])?;
+            let same = equal.operands == less.operands
+                && equal.kind
+                    == OpKind::Compare { direction: Comparison::Eq, total_order: *total_order };
+            same.then_some(
+                [keys(module, region, op.operands[0])?, keys(module, region, tie.operands[1])?]
+                    .concat(),
+            )
+        }
+        _ => None,
+    }
+}
+
+/// One 32-bit digit of a key, as an unsigned number in the sorting order.
+struct Digit<'a> {
+    key: &'a Tensor,
+    order: Order,
+    shift: u32,
+}
+
+impl Digit<'_> {
+    /// Sets each entry to the digit of the element at its place, above the entry's own number.
+    fn load(&self, first: usize, places: &[u32], entries: &mut [u64]) {
+        let (dtype, flip) = (self.key.dtype, if self.order.descending { u32::MAX } else { 0 });
+        let sign = 1u64 << (dtype.bits() - 1);
+        let (float, offset, total) =
+            (dtype.is_float(), if dtype.is_unsigned() { 0 } else { sign }, self.order.total);
+        let entry = |number: usize, bits: u64| {
+            let bits = if float && !total && bits == sign { 0 } else { bits };
+            let ordered = if float && bits & sign != 0 { !bits } else { bits ^ offset };
+            u64::from((ordered >> self.shift) as u32 ^ flip) << 32 | number as u64
+        };
+        let pairs = entries.iter_mut().zip(places).enumerate();
+        if dtype.bits() == 32 {
+            let keys = &self.key.elements::<u32>()[first..];
+            pairs.for_each(|(number, (slot, &place))| {
+                *slot = entry(number, keys[place as usize].into())
+            });
+        } else {
+            let keys = &self.key.elements::<u64>()[first..];
+            pairs.for_each(|(number, (slot, &place))| *slot = entry(number, keys[place as usize]));
+        }
+    }
+}
+
+/// Finds each row's first `keep` places, with one stable pass for each digit from the last one up.
+fn sort_keys(keys: &[Tensor], orders: &[Order], result: &mut [u32], keep: usize) {
+    let len = keys[0].dims()[keys[0].dims().len() - 1];
+    let digits = keys.iter().zip(orders).rev().flat_map(|(key, &order)| {
+        (0..key.dtype.bits() as u32).step_by(32).map(move |shift| Digit { key, order, shift })
+    });
+    let (digits, rows_per_task) = (digits.collect::<Vec<_>>(), 4096usize.div_ceil(len));
+    for_each_chunk(result, rows_per_task * keep, &|task, rows| {
+        let (mut entries, mut places) = (vec![0u64; len], Vec::with_capacity(len));
+        for (row, result) in (task * rows_per_task..).zip(rows.chunks_exact_mut(keep)) {
+            places.clear();
+            places.extend(0..len as u32);
+            for (pass, digit) in digits.iter().enumerate() {
+                digit.load(row * len, &places, &mut entries);
+                let wanted = if pass + 1 == digits.len() { keep } else { len };
+                if wanted < len {
+                    entries.select_nth_unstable(wanted);
+                }
+                entries[..wanted].sort_unstable();
+                entries[..wanted].iter_mut().for_each(|entry| {
+                    *entry = if pass == 0 { *entry } else { places[*entry as u32 as usize].into() }
+                });
+                places
+                    .iter_mut()
+                    .zip(&entries[..wanted])
+                    .for_each(|(place, &entry)| *place = entry as u32);
+            }
+            result.copy_from_slice(&places[..keep]);
+        }
+    });
+}
+
+/// A merge sort, which ends even if the comparator is no order at all.
+fn sort_by_comparing(
+    call: &mut Call,
+    rows: &[Tensor],
+    result: &mut [u32],
+    keep: usize,
+) -> Result<()> {
+    let dims = rows[0].layout.dims.clone();
+    let (len, elements) = (
+        dims[dims.len() - 1],
+        rows.iter().map(|row| row.clone().with_lanes(dims.len())).collect::<Vec<_>>(),
+    );
+    for (row, result) in result.chunks_exact_mut(keep).enumerate() {
+        let mut less = |a: u32, b: u32| {
+            let pairs = elements.iter().flat_map(|array| {
+                [a, b].map(|place| array.lane(&dims, row * len + place as usize))
+            });
+            call.apply(0, pairs).map(|less| less[0].integer_at(less[0].layout.offset) != 0)
+        };
+        let (mut places, mut width): (Vec<u32>, _) = ((0..len as u32).collect(), 1);
+        while width < len {
+            let mut merged = Vec::with_capacity(len);
+            for pair in places.chunks(2 * width) {
+                let (mut left, mut right) = pair.split_at(width.min(pair.len()));
+                while let (Some(&a), Some(&b)) = (left.first(), right.first()) {
+                    let side = if less(b, a)? { &mut right } else { &mut left };
+                    merged.extend(side.split_off_first());
+                }
+                merged.extend(left.iter().chain(right));
+            }
+            (places, width) = (merged, 2 * width);
+        }
+        result.copy_from_slice(&places[..keep]);
+    }
+    Ok(())
+}
+
+/// Takes the elements of each row at `places`.
+fn reorder(rows: &Tensor, places: &Tensor) -> Result<Tensor> {
+    let last = rows.layout.rank() - 1;
+    let (outer, stride, keep) =
+        (rows.layout.axes(0..last), rows.layout.strides[last], places.dims()[last]);
+    take_windows(rows, places.dims(), Axes::new(), &|first, offsets| {
+        let (mut walk, mut column) = (Walk::from(&outer, first / keep), first % keep);
+        for (offset, &place) in offsets.iter_mut().zip(&places.elements::<u32>()[first..]) {
+            *offset = rows.layout.offset + walk.offsets[0] + place as isize * stride;
+            column += 1;
+            if column == keep {
+                column = 0;
+                walk.advance();
+            }
+        }
+    })
+}
