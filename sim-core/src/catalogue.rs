@@ -72,6 +72,15 @@ macro_rules! figures {
                 Ok(())
             }
 
+            /// The name and value of each figure that is not as in `other`.
+            pub fn differences_from(&self, other: &Self) -> Vec<(&'static str, String)> {
+                let mut figures = Vec::new();
+                $(if self.$name != other.$name {
+                    figures.push((stringify!($name), self.$name.to_string()));
+                })+
+                figures
+            }
+
             /// Every figure's value for people to read, in the order of [`Self::FIGURES`].
             pub fn values(&self) -> Vec<String> {
                 vec![$(self.$name.to_string(),)+]
@@ -101,6 +110,16 @@ figures! {
     fp8_flops: f64 = parse_number,
     /// Peak int4 operations a second; 0 where the matrix units lack the type.
     int4_ops: f64 = parse_number,
+    /// The share of their peak that the matrix units keep up over a large bf16 matmul.
+    mxu_efficiency: f64 = positive,
+    /// The share of that which remains in 8-bit and 4-bit types.
+    narrow_mxu_efficiency: f64 = positive,
+    /// Bytes that a matmul moves while its pipeline fills and drains.
+    matmul_window: Bytes = str::parse,
+    /// Arithmetic units in each lane of the vector unit.
+    vector_alus: u32 = size,
+    /// Time to start and finish any kernel.
+    kernel_overhead: SimTime = str::parse,
     /// Vector memory of a TensorCore.
     vmem_per_core: Bytes = str::parse,
     /// Scalar memory of a TensorCore.
@@ -115,10 +134,34 @@ figures! {
     hbm_reserved_per_device: Bytes = str::parse,
     /// Peak HBM bandwidth of a chip.
     hbm_bandwidth: Bandwidth = rate,
+    /// The share of that peak that a matmul's reads reach.
+    hbm_read_efficiency: f64 = positive,
+    /// The share of that peak that a matmul's writes reach.
+    hbm_write_efficiency: f64 = positive,
+    /// The share of those rates that other kernels reach.
+    loop_hbm_efficiency: f64 = positive,
+    /// Time to write one row into part of a tile in HBM.
+    row_update_time: SimTime = str::parse,
     /// Payload that an ICI link carries in each direction.
     link_bandwidth: Bandwidth = rate,
     /// Time for the first byte to cross an ICI link.
     hop_latency: SimTime = str::parse,
+    /// How much more a link carries in one direction while the other is idle.
+    one_way_gain: f64 = positive,
+    /// Time that each step of a collective adds to its hops.
+    collective_step_latency: SimTime = str::parse,
+    /// Time to start a collective among chips and to synchronise them.
+    collective_overhead: SimTime = str::parse,
+    /// The same for a permute, or for a collective that stays on its chip.
+    permute_overhead: SimTime = str::parse,
+    /// Time that an all-to-all takes to address each peer.
+    all_to_all_peer_overhead: SimTime = str::parse,
+    /// The fraction of its busiest link's bandwidth that an all-to-all reaches.
+    all_to_all_efficiency: f64 = fraction,
+    /// HBM traffic for each byte that a device receives and passes on.
+    gather_hbm_passes: f64 = parse_number,
+    /// HBM traffic for each byte that a device receives, adds to and passes on.
+    reduce_hbm_passes: f64 = parse_number,
     /// Bandwidth between the two devices of a chip, in each direction.
     die_link_bandwidth: Bandwidth = rate,
     /// Bandwidth between a chip and its host, in each direction.
@@ -172,6 +215,11 @@ fn size(text: &str) -> Result<u32, UnitError> {
 fn positive(text: &str) -> Result<f64, UnitError> {
     let number = parse_number(text).ok().filter(|&number| number > 0.0);
     number.ok_or_else(|| UnitError::new(text, "a number above 0"))
+}
+
+fn fraction(text: &str) -> Result<f64, UnitError> {
+    let number = positive(text).ok().filter(|&number| number <= 1.0);
+    number.ok_or_else(|| UnitError::new(text, "a fraction above 0 and up to 1"))
 }
 
 fn rate(text: &str) -> Result<Bandwidth, UnitError> {

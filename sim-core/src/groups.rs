@@ -13,7 +13,10 @@ use crate::DeviceId;
 
 /// The device at each position of a launch: JAX's device assignment, flattened.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Placement(Shared<Vec<DeviceId>>);
+pub struct Placement {
+    devices: Shared<Vec<DeviceId>>,
+    highest: Option<DeviceId>,
+}
 
 /// Disjoint groups of positions, all of one size: XLA's replica groups.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +34,8 @@ enum GroupsForm {
 
 impl Placement {
     pub fn new(devices: impl IntoIterator<Item = DeviceId>) -> Self {
-        Self(Shared::new(devices.into_iter().collect()))
+        let devices: Vec<_> = devices.into_iter().collect();
+        Self { highest: devices.iter().copied().max(), devices: Shared::new(devices) }
     }
 
     /// Devices 0 to `count - 1`, in order.
@@ -40,7 +44,11 @@ impl Placement {
     }
 
     pub fn devices(&self) -> &[DeviceId] {
-        &self.0.value
+        &self.devices.value
+    }
+
+    pub(crate) fn highest(&self) -> Option<DeviceId> {
+        self.highest
     }
 }
 

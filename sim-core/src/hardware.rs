@@ -211,10 +211,20 @@ impl Hardware {
         HostId(self.block_of(chip, self.host_block()))
     }
 
+    /// The chips that `host` drives, lowest first.
+    pub fn chips_of(&self, host: HostId) -> impl Iterator<Item = ChipId> + use<> {
+        let (shape, block) = (self.shape, self.host_block());
+        let grid = shape.in_blocks_of(block);
+        let corner = grid.coords(host.0 % grid.len());
+        let first = host.0 / grid.len() * shape.len()
+            + shape.index(std::array::from_fn(|axis| corner[axis] * block.0[axis]));
+        (0..block.len()).map(move |index| ChipId(first + shape.index(block.coords(index))))
+    }
+
     /// Which block holds `chip`, when blocks tile the slices and are numbered with x fastest.
     pub fn block_of(&self, chip: ChipId, block: Shape) -> u32 {
         let coords = self.coords_of(chip);
-        let grid = Shape(std::array::from_fn(|axis| self.shape.0[axis] / block.0[axis]));
+        let grid = self.shape.in_blocks_of(block);
         let position = std::array::from_fn(|axis| coords[axis] / block.0[axis]);
         self.slice_of(chip) * grid.len() + grid.index(position)
     }

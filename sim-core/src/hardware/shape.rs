@@ -29,6 +29,11 @@ impl Shape {
         [index % x, index / x % y, index / (x * y)]
     }
 
+    /// How many copies of `block` fit along each axis.
+    pub fn in_blocks_of(self, block: Self) -> Self {
+        Self(std::array::from_fn(|axis| self.0[axis] / block.0[axis]))
+    }
+
     /// Whether copies of this block fill `whole` exactly.
     pub fn tiles(self, whole: Self) -> bool {
         (0..3).all(|axis| whole.0[axis].is_multiple_of(self.0[axis]))
