@@ -6,7 +6,7 @@ mod solver;
 
 use std::sync::Arc;
 
-use tpusim_core::{Bytes, ChipId, Footprint, LinkLoad, Machine, SimTime, Traffic};
+use tpusim_core::{Bytes, ChipId, Footprint, LinkLoad, Machine, Part, SimTime, Traffic};
 
 use self::solver::Problem;
 use crate::link::{LinkId, PORTS};
@@ -59,7 +59,7 @@ pub fn run_flows(
     routing: Routing,
 ) -> Result<FlowTimes, FlowError> {
     let network = machine.world_mut().resource::<Network>();
-    check(network, flows)?;
+    check_ends(network, flows)?;
     let mut paths = Paths::new(network);
     for (index, flow) in flows.iter().enumerate() {
         paths.add(flow, routing, index);
@@ -71,17 +71,14 @@ pub fn run_flows(
     Ok(FlowTimes { finish_seconds, total, traffic })
 }
 
-fn check(network: &Network, flows: &[Flow]) -> Result<(), FlowError> {
+fn check_ends(network: &Network, flows: &[Flow]) -> Result<(), FlowError> {
     let hardware = &network.topology.hardware;
     for (index, flow) in flows.iter().enumerate() {
         for chip in [flow.source, flow.destination] {
-            let problem = if chip.0 >= hardware.chip_count() {
-                let last = hardware.chip_count() - 1;
-                format!("there is no chip {chip}: {hardware} has chips 0 to {last}")
-            } else if network.damage.is_dead(chip) {
-                format!("chip {chip} is down")
-            } else {
-                continue;
+            let problem = match crate::check(hardware, Part::Chip(chip)) {
+                Err(error) => error.to_string(),
+                Ok(()) if network.damage.is_dead(chip) => format!("chip {chip} is down"),
+                Ok(()) => continue,
             };
             return Err(FlowError::Endpoint { flow: index, problem });
         }

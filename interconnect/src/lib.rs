@@ -29,7 +29,7 @@ mod usage;
 
 pub use collective::ring_order;
 pub use flows::{Flow, FlowError, FlowTimes, MAX_FLOWS, Routing, run_flows};
-pub use link::{Link, Medium};
+pub use link::{Link, Medium, check};
 pub use topology::{Distances, Topology};
 pub use usage::network_use;
 
@@ -45,7 +45,7 @@ pub fn machine(hardware: &Hardware) -> Machine {
         Carrier {
             carry: world.register_system(collective::carry),
             react: world.register_system(network::react),
-            check: link::check,
+            check,
         }
     })
 }

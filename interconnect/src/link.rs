@@ -4,6 +4,7 @@ use bevy_ecs::prelude::*;
 use tpusim_core::{CHANNELS, ChipId, FaultError, Hardware, Part};
 
 use crate::Topology;
+use crate::network::Damage;
 
 /// A cable, which carries data both ways at once.
 #[derive(Component, Clone, Copy, Debug)]
@@ -127,22 +128,29 @@ pub(crate) fn spawn(world: &mut World, topology: &Topology) {
     world.spawn_batch(cables(topology));
 }
 
-/// Refuses a fault of a link or switch that does not exist. Its chips are known to exist.
-pub(crate) fn check(hardware: &Hardware, part: Part) -> Result<(), FaultError> {
-    let topology = Topology::new(hardware);
-    let problem = match part {
-        Part::Link(a, b) => {
-            let around = (0..6).filter_map(|port| topology.neighbour(a, port / 2, port % 2 == 0));
-            let around: Vec<_> = around.map(|chip| chip.0).collect();
-            let message =
-                || format!("no link joins chips {a} and {b}: chip {a} is joined to {around:?}");
-            (!around.contains(&b.0)).then(message)
+/// Refuses a part that `hardware` does not have.
+pub fn check(hardware: &Hardware, part: Part) -> Result<(), FaultError> {
+    let exists = |noun: &str, id: u32, count: u32| match count.checked_sub(1) {
+        Some(last) if id <= last => Ok(()),
+        Some(last) => {
+            Err(FaultError(format!("there is no {noun} {id}: {hardware} has 0 to {last}")))
         }
-        Part::Switch(switch) => (switch >= topology.switches()).then(|| {
-            let count = topology.switches();
-            format!("there is no optical switch {switch}: {hardware} has {count}, numbered from 0")
-        }),
-        Part::Chip(_) | Part::Host(_) => None,
+        None => Err(FaultError(format!("there is no {noun} {id}: {hardware} has none"))),
     };
-    problem.map_or(Ok(()), |message| Err(FaultError(message)))
+    match part {
+        Part::Chip(chip) => exists("chip", chip.0, hardware.chip_count()),
+        Part::Host(host) => exists("host", host.0, hardware.host_count()),
+        Part::Switch(switch) => {
+            exists("optical switch", switch, Topology::new(hardware).switches())
+        }
+        Part::Link(a, b) => {
+            exists("chip", a.max(b).0, hardware.chip_count())?;
+            let topology = Topology::new(hardware);
+            let around: Vec<_> =
+                Damage::default().exits(&topology, a).map(|(_, chip)| chip.0).collect();
+            let problem =
+                || format!("no link joins chips {a} and {b}: chip {a} is joined to {around:?}");
+            around.contains(&b.0).then_some(()).ok_or_else(|| FaultError(problem()))
+        }
+    }
 }

@@ -45,6 +45,9 @@ impl Record {
         let bytes = std::fs::read(path);
         let bytes = bytes.map_err(|source| RecordError::Read { path: path.into(), source })?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        // A number that is cut short would read as bad syntax rather than as an early end.
+        let json =
+            &json[..json.iter().rposition(|byte| !b".e+-".contains(byte)).map_or(0, |i| i + 1)];
         let refuse = |error: serde_json::Error| match error.is_eof() {
             true => RecordError::Truncated(path.into()),
             false => RecordError::Foreign { path: path.into(), cause: error.to_string() },

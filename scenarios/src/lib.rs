@@ -1,1 +1,22 @@
-//! A simulator and emulator of Google TPU slices.
+//! Scenarios: what to simulate, read from TOML, `--set` or CSV, and the `tpusim` commands on them.
+//!
+//! Input becomes [`Settings`]; a [`Reader`] checks those into a [`Scenario`]; running that gives a
+//! run record. Whatever is wrong on the way is a [`Problems`].
+
+mod benchmark;
+mod describe;
+mod hardware;
+mod problem;
+mod reader;
+mod scenario;
+mod settings;
+mod sweep;
+mod table;
+
+pub use describe::{Description, describe_catalogue, describe_slice};
+pub use hardware::{read_faults, read_hardware};
+pub use problem::{Origin, Problems};
+pub use reader::Reader;
+pub use scenario::{Machines, Scenario};
+pub use settings::{Setting, Settings, Value};
+pub use sweep::{MAX_ROWS, Outcome, SweepTable, sweep};

@@ -93,11 +93,6 @@ impl Fault {
         let repair = get("repair").map(|text| time("repair", text)).transpose()?;
         Ok(Self { part, effect, onset, repair })
     }
-
-    /// Whether the fault is there from the start and is never repaired.
-    pub fn is_permanent(&self) -> bool {
-        matches!(self.onset, Onset::At(SimTime::ZERO) | Onset::Launch(1)) && self.repair.is_none()
-    }
 }
 
 impl FromStr for Fault {

@@ -33,7 +33,7 @@ pub struct Carrier {
     pub carry: SystemId<In<Posted>, Result<Demand, RunError>>,
     /// Reacts to a change of faults, after chips and hosts have been marked.
     pub react: SystemId,
-    /// Refuses a link or switch that the hardware lacks.
+    /// Refuses a part that the hardware lacks.
     pub check: fn(&Hardware, Part) -> Result<(), FaultError>,
 }
 
@@ -161,7 +161,6 @@ impl Machine {
 
     /// Schedules `fault`; one whose time has come takes effect at once.
     pub fn inject(&mut self, fault: Fault) -> Result<(), FaultError> {
-        parts::check(&self.hardware, fault.part)?;
         (self.carrier.check)(&self.hardware, fault.part)?;
         match fault.onset {
             Onset::At(time) => self.events.push(time.max(self.now), Event::Begin(fault)),

@@ -3,7 +3,7 @@
 use bevy_ecs::prelude::*;
 
 use super::RunError;
-use crate::{ChipId, DeviceId, Effect, Fault, FaultError, Hardware, HostId, Part, Placement};
+use crate::{ChipId, DeviceId, Effect, Fault, Hardware, HostId, Part, Placement};
 
 #[derive(Component, Debug)]
 pub struct Chip(pub ChipId);
@@ -66,19 +66,6 @@ pub(super) fn spawn(world: &mut World, hardware: &Hardware) {
         hardware: hardware.clone(),
     };
     world.insert_resource(parts);
-}
-
-pub(super) fn check(hardware: &Hardware, part: Part) -> Result<(), FaultError> {
-    let (noun, id, count) = match part {
-        Part::Chip(chip) => ("chip", chip.0, hardware.chip_count()),
-        Part::Link(a, b) => ("chip", a.max(b).0, hardware.chip_count()),
-        Part::Host(host) => ("host", host.0, hardware.host_count()),
-        Part::Switch(_) => return Ok(()),
-    };
-    if id < count {
-        return Ok(());
-    }
-    Err(FaultError(format!("there is no {noun} {id}: {hardware} has {noun}s 0 to {}", count - 1)))
 }
 
 /// Marks hosts, chips and cores afresh from the active faults. Returns whether there are any.

@@ -1,0 +1,66 @@
+//! The `[hardware]` table and `[[faults]]`.
+
+use indexmap::IndexMap;
+use tpusim_core::units::parse_count;
+use tpusim_core::{ChipSpec, Fault, Generation, Hardware};
+
+use crate::settings::{Setting, Value};
+use crate::{Origin, Problems, Reader};
+
+/// The hardware; `None` if the slice is unset or unknown.
+pub fn read_hardware(reader: &mut Reader) -> Option<Hardware> {
+    reader.require("hardware.slice", "slice = \"v5e-8\"");
+    let slice: Option<Hardware> = reader.get("hardware.slice");
+    let slices = reader.with("hardware.slices", parse_count).unwrap_or(1);
+    let is_twisted = reader.flag("hardware.twisted").unwrap_or(false);
+    // Figures are checked even when the slice is unknown, against any generation's.
+    let chip = read_figures(reader, slice.as_ref().map_or(Generation::V5e.spec(), Hardware::chip));
+
+    let mut hardware = reader.check("hardware.slices", slice?.with_slices(slices))?;
+    if is_twisted {
+        hardware = reader.check("hardware.twisted", hardware.with_twist())?;
+    }
+    reader.check("hardware.devices_per_chip", hardware.with_chip(chip))
+}
+
+fn read_figures(reader: &mut Reader, catalogue: &ChipSpec) -> ChipSpec {
+    let mut chip = catalogue.clone();
+    let names = || ChipSpec::FIGURES.iter().map(|figure| figure.0);
+    for Setting { key, .. } in reader.unread("hardware") {
+        let Some(name) = key.strip_prefix("hardware.") else { continue };
+        if names().any(|figure| figure == name) {
+            reader.with(key, |text| chip.set(name, text));
+        } else {
+            names().for_each(|figure| reader.mention(format!("hardware.{figure}")));
+        }
+    }
+    chip
+}
+
+/// The faults, each with its place. `faults.kind` with no number, as in a CSV, is one fault.
+pub fn read_faults(reader: &mut Reader) -> Vec<(Origin, Fault)> {
+    let mut tables = IndexMap::new();
+    for Setting { key, value, origin } in reader.rest_of("faults") {
+        let (table, entry) = match (value, key.rsplit_once('.')) {
+            (Value::Table, _) if key == "faults" => continue,
+            (Value::Table, _) => (key.as_str(), None),
+            (Value::Text(text), Some((table, name))) => (table, Some((name, text.clone()))),
+            (Value::List(items), Some((table, name))) => (table, Some((name, items.join(" ")))),
+            (Value::List(items), None) if items.is_empty() => continue,
+            (_, None) => {
+                reader.problem(key, "each fault is a table: write [[faults]] and then its keys");
+                continue;
+            }
+        };
+        tables.entry(table).or_insert((origin, Vec::new())).1.extend(entry);
+    }
+    let mut faults = Vec::new();
+    for (origin, entries) in tables.into_values() {
+        let keys: Vec<_> = entries.iter().map(|(name, text)| (*name, text.as_str())).collect();
+        match Fault::from_keys(&keys) {
+            Ok(fault) => faults.push((origin.clone(), fault)),
+            Err(error) => reader.report(Problems::at(origin.clone(), error)),
+        }
+    }
+    faults
+}

@@ -1,0 +1,177 @@
+//! The `tpusim` command. It exits with 0 when done, 1 when a workload does not fit, 2 on bad input.
+
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use tpusim::{Machines, Origin, Problems, Reader, Scenario, Settings, SweepTable, Value};
+use tpusim_core::Fault;
+
+/// What `tpusim run` runs when it is given no file.
+const BUILT_IN_EXAMPLE: &str = include_str!("../examples/all-reduce.toml");
+
+/// Simulates and emulates Google TPU slices. With no command, runs the built-in example.
+#[derive(Parser)]
+#[command(name = "tpusim", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a scenario and prints its predicted time
+    Run(Run),
+    /// Runs many scenarios on all cores: the rows of a CSV file, or a TOML [sweep] grid
+    Sweep(Sweep),
+    /// Lists the generations and their slices, or one slice's chips, hosts, links and devices
+    Describe(Describe),
+}
+
+#[derive(Args, Default)]
+struct Shared {
+    /// Sets any scenario key, such as hardware.slice=v5p-128; an empty value unsets it
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Prints the result as JSON, and nothing else
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args, Default)]
+struct Run {
+    /// A scenario in TOML [default: the built-in example]
+    file: Option<PathBuf>,
+    /// The slice to run on, such as v5e-8 or v5p:4x4x8
+    #[arg(long)]
+    slice: Option<String>,
+    /// Adds a fault, such as kind=link_down,link=0-1
+    #[arg(long)]
+    fault: Vec<Fault>,
+    /// Writes the run record to this file
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Args)]
+struct Sweep {
+    /// A CSV file with one scenario a row, or a .toml scenario with a [sweep] table
+    file: PathBuf,
+    /// Writes the run records to this folder, as 1.json, 2.json and so on
+    #[arg(long, value_name = "FOLDER")]
+    record: Option<PathBuf>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Args)]
+struct Describe {
+    /// A slice, such as v5e-8 or v5p:4x4x8
+    slice: Option<String>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+fn main() -> ExitCode {
+    let Cli { command, shared } = Cli::parse();
+    let result = match command.unwrap_or(Command::Run(Run { shared, ..Run::default() })) {
+        Command::Run(arguments) => run(arguments),
+        Command::Sweep(arguments) => sweep(arguments),
+        Command::Describe(arguments) => describe(arguments),
+    };
+    result.unwrap_or_else(|problems| {
+        problems.to_string().lines().for_each(|line| eprintln!("error: {line}"));
+        ExitCode::from(2)
+    })
+}
+
+fn run(Run { file, slice, fault, record: record_path, shared }: Run) -> Result<ExitCode, Problems> {
+    let mut settings = match &file {
+        Some(file) => Settings::from_file(file)?,
+        None => Settings::from_toml(BUILT_IN_EXAMPLE, Path::new("the built-in example"))?,
+    };
+    if let Some(slice) = slice {
+        settings.set("hardware.slice", Value::Text(slice), Origin::Option("--slice"));
+    }
+    settings.assign(&shared.set)?;
+    let mut scenario = Scenario::read(&settings)?;
+    scenario.faults.extend(fault.into_iter().map(|fault| (Origin::Option("--fault"), fault)));
+    let record = scenario.run(&mut Machines::default())?;
+    // The result is printed even if it cannot be stored.
+    let stored = record_path.map_or(Ok(()), |path| store(&record, &path, file.as_deref()));
+    print(&if shared.json { record.to_json() } else { record.summary() })?;
+    stored.map(|()| ExitCode::from(u8::from(!record.fits())))
+}
+
+fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Problems> {
+    let (mut table, mut rows, mut failed) = (SweepTable::default(), 0u64, 0u64);
+    tpusim::sweep(&file, &shared.set, |outcome| {
+        rows += 1;
+        failed += u64::from(outcome.result.is_err());
+        if let (Some(folder), Ok(record)) = (&folder, &outcome.result) {
+            let made = std::fs::create_dir_all(folder);
+            made.map_err(|error| Problems::at(Origin::File(folder.as_path().into()), error))?;
+            store(record, &folder.join(format!("{rows}.json")), Some(&file))?;
+        }
+        if shared.json {
+            return print(&(outcome.to_json() + "\n"));
+        }
+        table.add(&outcome);
+        Ok(())
+    })?;
+    if !shared.json {
+        print(&table.finish())?;
+    }
+    match (rows, failed) {
+        (0, _) => Err(Problems::at(Origin::File(file.into()), "has a header but no rows")),
+        (_, 0) => Ok(ExitCode::SUCCESS),
+        _ => Err(Problems::new(format!("{failed} of {rows} scenarios failed"))),
+    }
+}
+
+fn describe(Describe { slice, shared }: Describe) -> Result<ExitCode, Problems> {
+    let description = if slice.is_none() && shared.set.is_empty() {
+        tpusim::describe_catalogue()
+    } else {
+        let mut settings = Settings::default();
+        if let Some(slice) = slice {
+            settings.set("hardware.slice", Value::Text(slice), Origin::Nowhere);
+        }
+        settings.assign(&shared.set)?;
+        let mut reader = Reader::new(&settings);
+        let hardware = tpusim::read_hardware(&mut reader);
+        reader.finish()?;
+        tpusim::describe_slice(&hardware.expect("missing hardware is a problem"))
+    };
+    print(&if shared.json { format!("{:#}\n", description.json) } else { description.text })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Writes a record, but never over the file that it was made from.
+fn store(
+    record: &tpusim_reports::Record,
+    path: &Path,
+    input: Option<&Path>,
+) -> Result<(), Problems> {
+    let real = |path: &Path| path.canonicalize().ok();
+    if input.and_then(real).is_some_and(|input| Some(input) == real(path)) {
+        return Err(Problems::at(
+            Origin::Option("--record"),
+            "this would overwrite the input file",
+        ));
+    }
+    record.write(path).map_err(Problems::new)
+}
+
+/// Writes to stdout. A reader that has gone away, as `head` does, ends the command quietly.
+fn print(text: &str) -> Result<(), Problems> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
+        result => result.map_err(|error| Problems::new(format!("cannot print: {error}"))),
+    }
+}

@@ -1,0 +1,115 @@
+//! A CSV file with a header, read a row at a time, as spreadsheets and people write it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::{Origin, Problems};
+
+pub(crate) struct Table<'a> {
+    /// As written, without the spaces around them.
+    pub columns: Vec<String>,
+    /// The line on which the latest row began.
+    pub line: usize,
+    path: Arc<Path>,
+    text: &'a str,
+    /// Where that row began.
+    offset: usize,
+    rows: csv::Reader<&'a [u8]>,
+    row: Row,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Row(csv::StringRecord);
+
+impl Row {
+    /// Empty past the end of a short row.
+    pub fn cell(&self, column: usize) -> &str {
+        self.0.get(column).unwrap_or_default().trim()
+    }
+}
+
+impl<'a> Table<'a> {
+    /// The header says whether commas, semicolons or tabs separate the cells.
+    pub fn new(text: &'a str, path: &Path, max_rows: usize) -> Result<Self, Problems> {
+        let header = text.trim_start().lines().next().unwrap_or_default();
+        let separator =
+            [b'\t', b';', b','].into_iter().max_by_key(|&s| header.matches(s as char).count());
+        let mut format = csv::ReaderBuilder::new();
+        format.delimiter(separator.unwrap_or(b',')).has_headers(false).flexible(true);
+        let (rows, row) = (format.from_reader(text.as_bytes()), Row::default());
+        let mut table =
+            Self { columns: Vec::new(), line: 1, path: path.into(), text, offset: 0, rows, row };
+        let whole_file = |problem: String| Err(Problems::at(Origin::File(path.into()), problem));
+        if text.len() > max_rows
+            && text.lines().filter(|line| !line.is_empty()).nth(max_rows + 1).is_some()
+        {
+            return whole_file(format!("has more than the limit of {max_rows} rows"));
+        }
+        if !table.advance() {
+            return whole_file("is empty; its first row must name the columns".to_owned());
+        }
+        table.columns = table.row.0.iter().map(|name| name.trim().to_owned()).collect();
+        while table.columns.last().is_some_and(String::is_empty) {
+            table.columns.pop();
+        }
+        let mut seen = std::collections::HashSet::new();
+        match table
+            .columns
+            .iter()
+            .find(|name| !name.is_empty() && !seen.insert(name.to_lowercase()))
+        {
+            Some(name) => {
+                Err(Problems::at(table.origin(), format!("two columns are called `{name}`")))
+            }
+            None => Ok(table),
+        }
+    }
+
+    pub fn column(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.eq_ignore_ascii_case(name))
+    }
+
+    /// The place of the latest row.
+    pub fn origin(&self) -> Origin {
+        Origin::Line(Arc::clone(&self.path), self.line)
+    }
+
+    pub fn latest_row(&self) -> &Row {
+        &self.row
+    }
+
+    /// The next row that is not blank, or what is wrong with it.
+    pub fn next_row(&mut self) -> Option<Result<&Row, String>> {
+        self.advance().then(|| {
+            let (cells, columns) = (self.row.0.len(), self.columns.len());
+            if (columns..cells).any(|extra| !self.row.cell(extra).is_empty()) {
+                return Err(format!("this row has {cells} cells, and the header only {columns}"));
+            }
+            // A quote that is never closed takes the rest of the file into one cell.
+            let read = &self.text[self.offset..self.rows.position().byte() as usize];
+            if self.offset + read.len() == self.text.len()
+                && read.matches('"').count() % 2 == 1
+                && read.trim_end().contains('\n')
+            {
+                return Err("a quote in this row is never closed".to_owned());
+            }
+            Ok(&self.row)
+        })
+    }
+
+    fn advance(&mut self) -> bool {
+        loop {
+            let rest = &self.text[self.rows.position().byte() as usize..];
+            if !self.rows.read_record(&mut self.row.0).expect("any text is flexible CSV") {
+                return false;
+            }
+            let start = self.text.len() - rest.trim_start_matches(['\r', '\n']).len();
+            self.line +=
+                self.text[self.offset..start].bytes().filter(|&byte| byte == b'\n').count();
+            self.offset = start;
+            if self.row.0.iter().any(|cell| !cell.trim().is_empty()) {
+                return true;
+            }
+        }
+    }
+}
