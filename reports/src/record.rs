@@ -22,6 +22,9 @@ pub struct Record {
     pub version: String,
     /// `emulated` or `libtpu`.
     pub backend: String,
+    /// Why that backend ran, where there was a choice.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub backend_reason: String,
     pub hardware: HardwareRecord,
     /// The injected faults, as `--fault` takes them.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -38,7 +38,7 @@ impl Record {
         format!(
             "{slices}{} ({}): {} ({}{}), {}, {}, {} of HBM a device\n",
             hardware.slice,
-            self.backend,
+            [&*self.backend, &self.backend_reason].join("; ").trim_end_matches("; "),
             counted(hardware.chips, "chip"),
             hardware.topology,
             if hardware.twisted { ", twisted" } else { "" },

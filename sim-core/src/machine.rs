@@ -153,6 +153,11 @@ impl Machine {
         Ok(timing)
     }
 
+    /// When a fault next begins or ends, unless that waits for a launch.
+    pub fn next_change(&self) -> Option<SimTime> {
+        self.events.next_time()
+    }
+
     /// Lets time pass with nothing running.
     pub fn idle(&mut self, time: SimTime) {
         self.now += time;
