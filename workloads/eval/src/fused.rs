@@ -13,7 +13,11 @@ mod math;
 mod monoid;
 mod narrow;
 mod nest;
+mod stream;
 mod sweep;
+mod tape;
+
+use std::sync::OnceLock;
 
 use smallvec::SmallVec;
 use tpusim_ir::{BinaryOp, Comparison, DType, Dims, UnaryOp};
@@ -24,6 +28,8 @@ pub(crate) use self::kernels::class;
 use self::machine::Instruction;
 pub(crate) use self::monoid::Monoid;
 pub(crate) use self::narrow::round_to_bf16;
+use self::nest::Schedule;
+pub(crate) use self::tape::{Array, Tape};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -69,6 +75,7 @@ pub(crate) struct Fusion {
     reduction: Option<Reduction>,
     /// Of the stores, then of the reduction.
     result_shapes: Vec<Dims>,
+    schedules: [OnceLock<Box<Schedule>>; 3],
 }
 
 #[derive(Default)]
@@ -97,7 +104,13 @@ impl Fusion {
         result_shapes: Vec<Dims>,
     ) -> Self {
         let (reduced, reduction) = reduction.unzip();
-        Self { dims, code: compiler.finish(stores, reduced), reduction, result_shapes }
+        Self {
+            dims,
+            code: compiler.finish(stores, reduced),
+            reduction,
+            result_shapes,
+            schedules: Default::default(),
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 
 mod pack;
 mod tile;
+mod vector;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -87,7 +88,11 @@ impl Product {
         if position_count(&self.outer) == 0 {
             return;
         }
-        let job = Job::new(self, tiles);
+        let (dtype, job) = (self.dtype, Job::new(self, tiles));
+        // SAFETY: the caller's promise.
+        if dtype == DType::F32 && unsafe { job.run_as_vector_product() } {
+            return;
+        }
         let (batches, rows, columns) = (
             position_count(&job.batch),
             position_count(&job.rows[0]),

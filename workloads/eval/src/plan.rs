@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::fused::{Element, Fusion, Monoid};
 use crate::options::Options;
 use crate::run::Call;
-use crate::tensor::{Sizes, Tensor};
+use crate::tensor::{Layout, Sizes, Tensor};
 
 pub(crate) struct Plan {
     pub(crate) main: Block,
@@ -72,6 +72,19 @@ pub(crate) struct Step {
 /// Takes a call's operands and pushes its results.
 pub(crate) type Kernel = Box<dyn Fn(&mut Call) -> Result<()> + Send + Sync>;
 
+/// Changes a layout that has this many lanes.
+pub(crate) type ViewChange = Box<dyn Fn(&mut Layout, usize) + Send + Sync>;
+
+/// What the plan knows of a kernel.
+pub(crate) enum Role {
+    Function,
+    /// It would rather write over its first operand.
+    Update,
+    /// A dynamic slice, with the dimension of each index.
+    Slice(Dims),
+    UpdateSlice(Dims),
+}
+
 pub(crate) enum Op {
     Constant(Box<Tensor>),
     Splat(u128),
@@ -79,6 +92,7 @@ pub(crate) enum Op {
     Unknown,
     Broadcast(Dims),
     Reshape,
+    View(ViewChange),
     /// Exists only until fusion.
     Element(Element),
     /// Exists only until fusion.
@@ -86,7 +100,7 @@ pub(crate) enum Op {
     Fused(Box<Fusion>),
     Kernel {
         run: Kernel,
-        updates_in_place: bool,
+        role: Role,
     },
     /// The condition has no parameters of its own: it reads the body's.
     While,
@@ -147,6 +161,10 @@ impl Step {
 }
 
 impl Op {
+    pub(crate) fn updates_in_place(&self) -> bool {
+        matches!(self, Self::Kernel { role: Role::Update | Role::UpdateSlice(_), .. })
+    }
+
     /// Control flow runs even if its results are unused, since timing needs to know what it did.
     fn is_pinned(&self) -> bool {
         matches!(self, Self::While | Self::Case | Self::Send(_) | Self::Recv(_))

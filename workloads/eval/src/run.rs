@@ -3,6 +3,7 @@
 mod call;
 mod control;
 mod host;
+mod tight;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -73,14 +74,16 @@ impl<'a> Machine<'a> {
         let value = match &step.op {
             Op::Constant(tensor) => Some(tensor.as_ref().clone()),
             Op::Splat(bits) => Some(Tensor::splat(ty().dtype, &ty().dims, *bits)?),
-            Op::Iota(dim) => {
-                Some(broadcast(fused::iota(ty().dtype, ty().dims[*dim])?, &ty().dims, &[*dim]))
-            }
+            Op::Iota(dim) => Some(
+                fused::iota(ty().dtype, ty().dims[*dim])?
+                    .view(|layout| broadcast(layout, 0, &ty().dims, &[*dim])),
+            ),
             Op::Unknown => None,
             Op::Broadcast(dimensions) => {
                 let dims = &ty().dims;
-                self.read(step.inputs[0]).map(|x| broadcast(x, dims, dimensions))
+                self.view(step, |layout, lanes| broadcast(layout, lanes, dims, dimensions))
             }
+            Op::View(change) => self.view(step, change),
             Op::Reshape => {
                 let dims = &ty().dims;
                 self.read(step.inputs[0]).map(|x| x.reshape(dims)).transpose()?
@@ -96,6 +99,13 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
+    #[inline]
+    fn view(&mut self, step: &Step, change: impl FnOnce(&mut Layout, usize)) -> Value {
+        let mut x = self.read(step.inputs[0])?;
+        change(&mut x.layout, x.lanes);
+        Some(x)
+    }
+
     fn compute(&mut self, step: &Step, Scratch { operands, results }: &mut Scratch) -> Result<()> {
         self.check_interrupt()?;
         operands.extend(step.inputs.iter().filter_map(|&input| self.read(input)));
@@ -108,8 +118,8 @@ impl<'a> Machine<'a> {
             return Ok(());
         }
         match &step.op {
-            Op::Kernel { run, updates_in_place } => {
-                if *updates_in_place {
+            Op::Kernel { run, .. } => {
+                if step.op.updates_in_place() {
                     self.detach_views(operands)?;
                 }
                 run(&mut Call { operands, results, machine: self, step })?;
@@ -197,17 +207,13 @@ struct Scratch {
     results: Vec<Tensor>,
 }
 
-fn broadcast(mut x: Tensor, dims: &[usize], dimensions: &[usize]) -> Tensor {
-    let mut layout = Layout {
-        dims: x.lane_dims().into(),
-        strides: x.layout.strides[..x.lanes].into(),
-        offset: x.layout.offset,
-    };
-    layout.dims.extend_from_slice(dims);
-    layout.strides.resize(layout.dims.len(), 0);
-    for (own, &dim) in (x.lanes..).zip(dimensions).filter(|(own, _)| x.dims()[*own] != 1) {
-        layout.strides[x.lanes + dim] = x.layout.strides[own];
+fn broadcast(layout: &mut Layout, lanes: usize, dims: &[usize], dimensions: &[usize]) {
+    let own = layout.clone();
+    layout.dims.truncate(lanes);
+    layout.strides.truncate(lanes);
+    dims.iter().for_each(|&size| layout.dims.push(size));
+    layout.strides.resize(lanes + dims.len(), 0);
+    for (source, &dim) in (lanes..).zip(dimensions).filter(|(source, _)| own.dims[*source] != 1) {
+        layout.strides[lanes + dim] = own.strides[source];
     }
-    x.layout = layout;
-    x
 }

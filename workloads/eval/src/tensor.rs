@@ -42,6 +42,36 @@ impl Tensor {
         })
     }
 
+    /// A tensor with this layout in a new buffer of `count` elements.
+    #[inline]
+    pub(crate) fn with_room(dtype: DType, count: usize, layout: Layout) -> Result<Self> {
+        Ok(Self {
+            dtype,
+            lanes: 0,
+            layout,
+            buffer: Arc::new(Buffer::new(count.saturating_mul(dtype.host_bytes()))?),
+        })
+    }
+
+    /// The same elements, from this tensor's first one on, as another type of their size.
+    #[inline]
+    pub(crate) fn relaid(&self, dtype: DType, layout: &Layout) -> Self {
+        Self {
+            dtype,
+            lanes: 0,
+            layout: Layout { offset: self.layout.offset, ..layout.clone() },
+            buffer: self.buffer.clone(),
+        }
+    }
+
+    /// A writable vector whose elements all have these bits.
+    pub(crate) fn filled(dtype: DType, count: usize, bits: u128) -> Result<Self> {
+        let mut tensor = Self::with_room(dtype, count, Layout::row_major(&[count]))?;
+        let axis = Axis { size: count, strides: [0, dtype.host_bytes() as isize] };
+        copy_strided(dtype.host_bytes(), &[axis], &bits.to_le_bytes(), 0, tensor.storage_mut(), 0);
+        Ok(tensor)
+    }
+
     pub(crate) fn from_elements<T: Pod>(
         dtype: DType,
         dims: &[usize],

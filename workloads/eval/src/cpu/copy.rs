@@ -50,25 +50,35 @@ pub(crate) fn copy_strided(
         // SAFETY: every element was checked to lie inside its array.
         return unsafe { copy_tiles(size, &outer, across, row, &from, &to) };
     }
-    let (rows, per_task) = (position_count(&outer), TASK_BYTES / size);
-    let (pieces, rows_per_task) = (row.size.div_ceil(per_task), (per_task / row.size).max(1));
-    for_each_task(rows.div_ceil(rows_per_task) * pieces, &|task| {
-        let (first_row, first) = (task / pieces * rows_per_task, task % pieces * per_task);
-        let piece = Axis { size: per_task.min(row.size - first), ..row };
-        let [from_skip, to_skip] = row.strides.map(|stride| stride * first as isize);
-        let mut walk = Walk::from(&outer, first_row);
-        let rows = rows_per_task.min(rows - first_row);
-        // SAFETY: every element was checked to lie inside its array, and tasks do not overlap.
-        unsafe {
-            copy_rows(
-                size,
-                from.get().offset(from_skip),
-                to.get().offset(to_skip),
-                piece,
-                rows,
-                &mut || walk.next().unwrap_or_default(),
-            )
-        };
+    let (rows, per_task) = (outer.pop().unwrap_or(Axis::UNIT), TASK_BYTES / size);
+    // A task takes part of a row, or some rows, or some slabs of rows.
+    let (slabs, rows_per_task) = (position_count(&outer), (per_task / row.size).max(1));
+    let (pieces, bands, slabs_per_task) = (
+        row.size.div_ceil(per_task),
+        rows.size.div_ceil(rows_per_task),
+        (rows_per_task / rows.size).max(1),
+    );
+    for_each_task(slabs.div_ceil(slabs_per_task) * bands * pieces, &|task| {
+        let (slab, first_row, first) = (
+            task / (bands * pieces) * slabs_per_task,
+            task / pieces % bands * rows_per_task,
+            task % pieces * per_task,
+        );
+        let (band, piece) = (
+            Axis { size: rows_per_task.min(rows.size - first_row), ..rows },
+            Axis { size: per_task.min(row.size - first), ..row },
+        );
+        for offsets in Walk::from(&outer, slab).take(slabs_per_task.min(slabs - slab)) {
+            let [source, target] = [0, 1].map(|end| {
+                offsets[end]
+                    + first_row as isize * rows.strides[end]
+                    + first as isize * row.strides[end]
+            });
+            // SAFETY: every element was checked to lie inside its array, and tasks do not overlap.
+            unsafe {
+                copy_block(size, from.get().offset(source), to.get().offset(target), &band, &piece)
+            };
+        }
     });
 }
 
@@ -126,85 +136,112 @@ unsafe fn copy_tiles(
                         rows,
                     );
                 } else {
-                    let mut index = -1;
-                    copy_rows(size, from, to, Axis { size: length, ..row }, rows, &mut || {
-                        index += 1;
-                        across.strides.map(|stride| stride * index)
-                    });
+                    copy_block(
+                        size,
+                        from,
+                        to,
+                        &Axis { size: rows, ..across },
+                        &Axis { size: length, ..row },
+                    );
                 }
             }
         }
     });
 }
 
-/// Copies `rows` rows, each at the byte offsets that `next` gives.
+/// Copies a block with two axes, whose strides count bytes.
 ///
 /// # Safety
 /// Every element must be valid, and no source element may be a destination.
-#[inline(always)]
-pub(crate) unsafe fn copy_rows(
+#[inline]
+pub(crate) unsafe fn copy_block(
     size: usize,
     from: *const u8,
     to: *mut u8,
-    row: Axis<2>,
-    rows: usize,
-    next: &mut impl FnMut() -> [isize; 2],
+    rows: &Axis<2>,
+    row: &Axis<2>,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         match size {
-            1 => copy_rows_of::<u8>(from, to, row, rows, next),
-            2 => copy_rows_of::<u16>(from, to, row, rows, next),
-            4 => copy_rows_of::<u32>(from, to, row, rows, next),
-            8 => copy_rows_of::<u64>(from, to, row, rows, next),
-            16 => copy_rows_of::<u128>(from, to, row, rows, next),
+            1 => copy_block_of::<u8>(from.cast(), to.cast(), rows, row),
+            2 => copy_block_of::<u16>(from.cast(), to.cast(), rows, row),
+            4 => copy_block_of::<u32>(from.cast(), to.cast(), rows, row),
+            8 => copy_block_of::<u64>(from.cast(), to.cast(), rows, row),
+            16 => copy_block_of::<u128>(from.cast(), to.cast(), rows, row),
             _ => unreachable!("no element has {size} bytes"),
         }
     }
 }
 
-unsafe fn copy_rows_of<T: Copy>(
-    from: *const u8,
-    to: *mut u8,
-    row: Axis<2>,
-    rows: usize,
-    next: &mut impl FnMut() -> [isize; 2],
-) {
-    let size = size_of::<T>() as isize;
-    let starts = (0..rows).map(|_| next()).map(|[source, target]| {
-        (from.wrapping_offset(source).cast::<T>(), to.wrapping_offset(target).cast::<T>())
-    });
-    // SAFETY: the caller's promise.
-    unsafe {
-        if row.strides == [size; 2] && row.size >= 4 {
-            starts.for_each(|(from, to)| {
-                to.cast::<u8>().copy_from_nonoverlapping(from.cast(), row.size * size as usize)
-            });
-        } else if row.strides == [0, size] && row.size >= 8 {
-            starts.for_each(|(from, to)| fill(to, from.read_unaligned(), row.size));
-        } else {
-            for (from, to) in starts {
-                for index in 0..row.size as isize {
-                    let element = from.byte_offset(index * row.strides[0]).read_unaligned();
-                    to.byte_offset(index * row.strides[1]).write_unaligned(element);
-                }
-            }
-        }
-    }
-}
-
-/// Writes at least eight copies of `value`.
 #[inline(never)]
-unsafe fn fill<T: Copy>(to: *mut T, value: T, count: usize) {
+unsafe fn copy_block_of<T: Copy>(from: *const T, to: *mut T, rows: &Axis<2>, row: &Axis<2>) {
+    let size = size_of::<T>() as isize;
+    let (rows, row) = if row.size < 4 && rows.size > 8 { (*row, *rows) } else { (*rows, *row) };
     vectorized(
         #[inline(always)]
         move || {
-            // SAFETY: the last eight overlap the ones before, so all lie within `count`.
-            let eight = |start: usize| unsafe {
-                to.add(start).cast::<[T; 8]>().write_unaligned([value; 8])
-            };
-            (0..count / 8).for_each(|group| eight(group * 8));
-            eight(count - 8);
+            for index in 0..rows.size as isize {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let (from, to) = (
+                        from.byte_offset(index * rows.strides[0]),
+                        to.byte_offset(index * rows.strides[1]),
+                    );
+                    let store = |start: usize, eight: [T; 8]| {
+                        to.add(start).cast::<[T; 8]>().write_unaligned(eight)
+                    };
+                    if row.strides == [size; 2] && row.size * size as usize > 512 {
+                        to.cast::<u8>()
+                            .copy_from_nonoverlapping(from.cast(), row.size * size as usize);
+                    } else if row.strides == [size; 2] && row.size >= 8 {
+                        for_each_eight(
+                            row.size,
+                            #[inline(always)]
+                            |start| store(start, from.add(start).cast::<[T; 8]>().read_unaligned()),
+                        );
+                    } else if row.strides == [0, size] && row.size >= 8 {
+                        let eight = [from.read_unaligned(); 8];
+                        for_each_eight(
+                            row.size,
+                            #[inline(always)]
+                            |start| store(start, eight),
+                        );
+                    } else {
+                        for index in 0..row.size as isize {
+                            let element = from.byte_offset(index * row.strides[0]).read_unaligned();
+                            to.byte_offset(index * row.strides[1]).write_unaligned(element);
+                        }
+                    }
+                }
+            }
         },
     );
+}
+
+/// Covers at least eight positions with groups of eight, the last of which overlaps the others.
+#[inline(always)]
+pub(crate) fn for_each_eight(count: usize, visit: impl Fn(usize)) {
+    let mut start = 0;
+    while start + 16 < count {
+        visit(start);
+        visit(start + 8);
+        start += 16;
+    }
+    if start + 8 < count {
+        visit(start);
+    }
+    visit(count - 8);
+}
+
+/// Asks for the cache lines of bytes that are about to be used. Any address is harmless.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(crate) fn prefetch<T>(first: *const T, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..bytes.min(512)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(first.wrapping_byte_add(offset).cast()) };
+    }
 }

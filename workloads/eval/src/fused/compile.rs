@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tpusim_ir::{BinaryOp, Comparison, DType, UnaryOp};
 
 use super::kernels::{self, class};
-use super::machine::{CHUNK, Instruction, Kernel};
+use super::machine::{CHUNK, Instruction, Kernel, Shortcut};
 use super::{Code, Element, Source};
 use crate::error::{Error, Result};
 
@@ -16,7 +16,8 @@ pub(crate) struct Register(u32);
 enum Definition {
     Source(usize),
     Constant(u128),
-    Computed { kernel: Kernel, operands: [u32; 3], immediate: u64 },
+    /// Its ports are registers.
+    Computed(Instruction),
 }
 
 #[derive(Default)]
@@ -161,6 +162,15 @@ impl Compiler {
         };
         let result =
             self.emit(kernel, &[a, b], wide.host_bytes() * if op == Complex { 2 } else { 1 });
+        let shortcut = match (wide, op) {
+            (DType::F32, Add) => Some(Shortcut::Add),
+            (DType::F32, Subtract) => Some(Shortcut::Subtract),
+            (DType::F32, Multiply) => Some(Shortcut::Multiply),
+            (DType::F32, Divide) => Some(Shortcut::Divide),
+            (DType::S32 | DType::U32, Add) => Some(Shortcut::AddIntegers),
+            _ => None,
+        };
+        self.note(result, shortcut);
         Ok(if matches!(op, And | Or | Xor | Maximum | Minimum | Complex) {
             result
         } else {
@@ -181,7 +191,12 @@ impl Compiler {
             _ => {
                 let wide = if class.is_complex() { DType::C128 } else { class };
                 let operands = [a, b].map(|x| self.change_class(x, class, wide));
-                self.emit(kernels::compare(direction, wide), &operands, 4)
+                let result = self.emit(kernels::compare(direction, wide), &operands, 4);
+                self.note(
+                    result,
+                    ((class, direction) == (DType::S32, Comparison::Lt))
+                        .then_some(Shortcut::LessIntegers),
+                )
             }
         }
     }
@@ -225,7 +240,24 @@ impl Compiler {
         immediate: u64,
     ) -> Register {
         let operands = std::array::from_fn(|index| operands.get(index).unwrap_or(&operands[0]).0);
-        self.define(Definition::Computed { kernel, operands, immediate }, size)
+        self.define(
+            Definition::Computed(Instruction {
+                kernel,
+                result: 0,
+                operands,
+                immediate,
+                shortcut: None,
+            }),
+            size,
+        )
+    }
+
+    /// Says which op computes `register`.
+    pub(super) fn note(&mut self, register: Register, shortcut: Option<Shortcut>) -> Register {
+        if let Definition::Computed(instruction) = &mut self.registers[register.0 as usize].0 {
+            instruction.shortcut = shortcut;
+        }
+        register
     }
 
     fn define(&mut self, definition: Definition, size: usize) -> Register {
@@ -269,7 +301,10 @@ impl Compiler {
         for (index, &(definition, size)) in
             self.registers.iter().enumerate().filter(|(index, _)| last_use[*index] > 0)
         {
-            let Definition::Computed { kernel, operands, immediate } = definition else { continue };
+            let Definition::Computed(instruction @ Instruction { operands, .. }) = definition
+            else {
+                continue;
+            };
             // A result may take the place of an operand only if their elements are equally wide.
             let release = |free: &mut SmallVec<_>, ports: &[u32], in_place: bool| {
                 for operand in operands.map(|operand| operand as usize) {
@@ -290,10 +325,9 @@ impl Compiler {
             }
             release(&mut free, &ports, false);
             code.instructions.push(Instruction {
-                kernel,
                 result: ports[index],
                 operands: operands.map(|operand| ports[operand as usize]),
-                immediate,
+                ..instruction
             });
         }
         code.reduced = reduced.map(|register| ports[register.0 as usize] as usize);
@@ -312,7 +346,7 @@ impl Compiler {
         let mut results = Vec::with_capacity(stores.len());
         for &(register, dtype) in stores {
             let stored = self.narrow(register, dtype);
-            let own = matches!(self.registers[stored.0 as usize].0, Definition::Computed { .. })
+            let own = matches!(self.registers[stored.0 as usize].0, Definition::Computed(_))
                 && !results.contains(&stored);
             results.push(if own {
                 stored
@@ -328,7 +362,9 @@ impl Compiler {
         let mut last_use = vec![0; self.registers.len()];
         results.for_each(|register| last_use[register.0 as usize] = usize::MAX);
         for (index, (definition, _)) in self.registers.iter().enumerate().rev() {
-            if let (Definition::Computed { operands, .. }, 1..) = (definition, last_use[index]) {
+            if let (Definition::Computed(Instruction { operands, .. }), 1..) =
+                (definition, last_use[index])
+            {
                 operands.iter().for_each(|&operand| {
                     last_use[operand as usize] = last_use[operand as usize].max(index)
                 });

@@ -6,7 +6,7 @@ use tpusim_ir::{BinaryOp, Comparison, DType};
 
 use super::compile::{Compiler, Register};
 use super::kernels::class;
-use super::machine::{Kernel, kernel};
+use super::machine::{Kernel, Shortcut, kernel};
 use super::narrow::{self, Format, round_to_bf16};
 use crate::cpu::isa::Subnormals;
 use crate::error::Result;
@@ -61,7 +61,12 @@ impl Compiler {
     }
 
     pub(super) fn change_class(&mut self, x: Register, from: DType, to: DType) -> Register {
-        cast(from, to).map_or(x, |kernel| self.emit(kernel, &[x], to.host_bytes()))
+        let Some(kernel) = cast(from, to) else { return x };
+        let result = self.emit(kernel, &[x], to.host_bytes());
+        self.note(
+            result,
+            ((from, to) == (DType::S32, DType::F32)).then_some(Shortcut::IntegerToFloat),
+        )
     }
 
     /// The nearest value that `dtype` can hold, or for an integer its low bits.
@@ -120,7 +125,8 @@ impl Compiler {
             _ => kernel!(mask; |x: u32| (x & mask as u32) as u8),
         };
         let immediate = Format::of(dtype).map_or((1 << dtype.bits()) - 1, bytemuck::cast);
-        self.emit_with(kernel, &[x], dtype.host_bytes(), immediate)
+        let stored = self.emit_with(kernel, &[x], dtype.host_bytes(), immediate);
+        self.note(stored, (dtype == DType::Pred).then_some(Shortcut::StorePredicate))
     }
 
     pub(super) fn reduce_precision(

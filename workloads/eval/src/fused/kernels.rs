@@ -170,17 +170,30 @@ macro_rules! bitwise_binary {
     };
 }
 
-/// Division by zero gives all ones and leaves the whole remainder, as in XLA.
 macro_rules! ordered_binary {
     ($op:expr, $T:ty) => {
         match $op {
             BinaryOp::Maximum => kernel!(|a: $T, b: $T| a.max(b)),
             BinaryOp::Minimum => kernel!(|a: $T, b: $T| a.min(b)),
-            BinaryOp::Divide => kernel!(scalar |a: $T, b: $T| if b == 0 { !0 } else { a.wrapping_div(b) }),
-            BinaryOp::Remainder => kernel!(scalar |a: $T, b: $T| if b == 0 { a } else { a.wrapping_rem(b) }),
             _ => kernel!(scalar |a: $T, b: $T| integer_power(a.into(), b.into()) as $T),
         }
     };
+}
+
+/// Division by zero gives all ones and leaves the whole remainder, as in XLA.
+macro_rules! long_division {
+    ($op:expr, $T:ty) => {
+        match $op {
+            BinaryOp::Divide => kernel!(scalar |a: $T, b: $T| if b == 0 { !0 } else { a.wrapping_div(b) }),
+            _ => kernel!(scalar |a: $T, b: $T| if b == 0 { a } else { a.wrapping_rem(b) }),
+        }
+    };
+}
+
+/// The low bits of a quotient of 32-bit integers. Doubles give it exactly, and they vectorize.
+#[inline(always)]
+fn quotient(a: f64, b: f64) -> u32 {
+    ((a / b).trunc() + (3u64 << 51) as f64).to_bits() as u32
 }
 
 /// A negative power of anything but 1 or -1 rounds to zero.
@@ -207,10 +220,25 @@ pub(super) fn binary(op: BinaryOp, class: DType) -> Option<Kernel> {
         (F64, Atan2) => kernel!(scalar |a: f64, b: f64| libm::atan2(a, b)),
         (F64, Power) => kernel!(scalar |a: f64, b: f64| libm::pow(a, b)),
         (F64, _) => float_binary!(op, f64),
-        (S32, Maximum | Minimum | Divide | Remainder | Power) => ordered_binary!(op, i32),
-        (U32, Maximum | Minimum | Divide | Remainder | Power) => ordered_binary!(op, u32),
-        (S64, Maximum | Minimum | Divide | Remainder | Power) => ordered_binary!(op, i64),
-        (U64, Maximum | Minimum | Divide | Remainder | Power) => ordered_binary!(op, u64),
+        (S32, Divide) => {
+            kernel!(|a: i32, b: i32| if b == 0 { !0 } else { quotient(a.into(), b.into()) })
+        }
+        (U32, Divide) => {
+            kernel!(|a: u32, b: u32| if b == 0 { !0 } else { quotient(a.into(), b.into()) })
+        }
+        (S32, Remainder) => {
+            kernel!(|a: i32, b: i32| a
+                .wrapping_sub(b.wrapping_mul(quotient(a.into(), b.into()) as i32)))
+        }
+        (U32, Remainder) => {
+            kernel!(|a: u32, b: u32| a.wrapping_sub(b.wrapping_mul(quotient(a.into(), b.into()))))
+        }
+        (S32, Maximum | Minimum | Power) => ordered_binary!(op, i32),
+        (U32, Maximum | Minimum | Power) => ordered_binary!(op, u32),
+        (S64, Divide | Remainder) => long_division!(op, i64),
+        (U64, Divide | Remainder) => long_division!(op, u64),
+        (S64, Maximum | Minimum | Power) => ordered_binary!(op, i64),
+        (U64, Maximum | Minimum | Power) => ordered_binary!(op, u64),
         (S32 | U32, _) => bitwise_binary!(op, i32, u32),
         (S64 | U64, _) => bitwise_binary!(op, i64, u64),
         (C64, Add) => kernel!(|a: Complex32, b: Complex32| a + b),

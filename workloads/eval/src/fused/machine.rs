@@ -20,6 +20,20 @@ pub(crate) struct Instruction {
     pub(super) result: u32,
     pub(super) operands: [u32; 3],
     pub(super) immediate: u64,
+    pub(super) shortcut: Option<Shortcut>,
+}
+
+/// The ops that a loop over scalars is mostly made of. A tape does these without calling a kernel.
+#[derive(Clone, Copy)]
+pub(super) enum Shortcut {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    AddIntegers,
+    LessIntegers,
+    IntegerToFloat,
+    StorePredicate,
 }
 
 /// Applies an op to `count` elements.

@@ -5,6 +5,7 @@ use num_complex::{Complex32, Complex64};
 use tpusim_ir::{BinaryOp, DType};
 
 use super::kernels::class;
+use crate::cpu::copy::prefetch;
 use crate::cpu::isa::vectorized;
 
 /// IEEE 754's maximum: NaN wins, and +0 is above -0.
@@ -215,9 +216,16 @@ fn scatter<T: Pod>(
         }
         return;
     }
-    for (&offset, updates) in
-        offsets.iter().zip(updates.chunks_exact(run)).filter(|(offset, _)| **offset >= 0)
+    for (index, (&offset, updates)) in offsets
+        .iter()
+        .zip(updates.chunks_exact(run))
+        .enumerate()
+        .filter(|(_, (offset, _))| **offset >= 0)
     {
+        prefetch(
+            target.as_ptr().wrapping_offset(*offsets.get(index + 4).unwrap_or(&0)),
+            size_of_val(updates),
+        );
         let elements = target[offset as usize..][..run].iter_mut();
         elements.zip(updates).for_each(|(element, &update)| *element = combine(*element, update));
     }

@@ -1,10 +1,12 @@
 //! Chooses the order in which a fusion visits its elements, and where its results go.
 //!
-//! Strides and lanes are known only at run time, so this runs for every call and must be cheap.
+//! Strides and lanes are known only at run time. They rarely change from call to call, so a fusion
+//! remembers its first few schedules.
 
 use smallvec::SmallVec;
 
-use super::sweep::{Stream, Sweep};
+use super::stream::Stream;
+use super::sweep::Sweep;
 use super::{Fusion, Source};
 use crate::cpu::walk::{Axis, coalesce};
 use crate::error::Result;
@@ -12,6 +14,129 @@ use crate::tensor::{Layout, Sizes, Strides, Tensor, common_lanes};
 
 /// Below this many elements every order is fast enough.
 const SMALL: usize = 2048;
+
+/// How a fusion runs on operands of certain layouts.
+pub(super) struct Schedule {
+    /// The lanes and the layout of each operand. Offsets do not matter.
+    operands: Vec<(usize, Layout)>,
+    /// Operands that are first copied into the order of this view of them.
+    untangled: Vec<(usize, Layout)>,
+    pub(super) streams: Vec<Stream>,
+    /// The positions before, in and after the reduced dimensions.
+    pub(super) groups: [usize; 3],
+    pub(super) count: usize,
+    pub(super) block_len: usize,
+    results: Vec<(usize, Layout)>,
+}
+
+impl Fusion {
+    /// Appends the stores, then the reduction. It may write over operands that it alone holds.
+    pub(crate) fn run(&self, operands: &mut [Tensor], results: &mut Vec<Tensor>) -> Result<()> {
+        let mut remembered = self
+            .schedules
+            .iter()
+            .map(|slot| slot.get_or_init(|| Box::new(Schedule::new(self, operands))));
+        match remembered.find(|schedule| schedule.suits(operands)) {
+            Some(schedule) => self.follow(schedule, operands, results),
+            None => self.follow(&Schedule::new(self, operands), operands, results),
+        }
+    }
+
+    fn follow(
+        &self,
+        schedule: &Schedule,
+        operands: &mut [Tensor],
+        results: &mut Vec<Tensor>,
+    ) -> Result<()> {
+        for (source, view) in &schedule.untangled {
+            let operand = &mut operands[*source];
+            (operand.lanes, operand.layout) =
+                (0, Layout { offset: operand.layout.offset, ..view.clone() });
+            *operand = operand.copy()?;
+        }
+        let mut sweep = Sweep::new(&self.code, schedule, operands);
+        for (store, &dtype) in self.code.stores.iter().enumerate() {
+            let reusable = |(source, operand): (usize, &Tensor)| {
+                self.code.free_for[source][store]
+                    && schedule.streams[source].is_contiguous(schedule.count)
+                    && operand.element_size() == dtype.host_bytes()
+                    && operand.is_unique()
+                    && !operand.is_small_part()
+            };
+            let (lanes, layout) = &schedule.results[store];
+            let mut result = match operands.iter().enumerate().position(reusable) {
+                Some(source) => {
+                    sweep.add_target(operands[source].first_element_mut(), true);
+                    operands[source].relaid(dtype, layout)
+                }
+                None => {
+                    let mut fresh = Tensor::with_room(dtype, schedule.count, layout.clone())?;
+                    sweep.add_target(fresh.first_element_mut(), false);
+                    fresh
+                }
+            };
+            result.lanes = *lanes;
+            results.push(result);
+        }
+        let Some(reduction) = &self.reduction else {
+            sweep.map();
+            return Ok(());
+        };
+        let mut totals = sweep.reduce(&reduction.monoid)?;
+        (totals.lanes, totals.layout) = schedule.results[self.code.stores.len()].clone();
+        results.push(totals);
+        Ok(())
+    }
+}
+
+impl Schedule {
+    fn new(fusion: &Fusion, operands: &[Tensor]) -> Self {
+        let mut nest = Nest::new(fusion, operands);
+        let count = nest.count(&nest.order);
+        if count > SMALL {
+            nest.follow_operands(operands.len());
+        }
+        let groups = nest.group_reduced();
+        let untangle = |source: usize| Some((source, nest.untangle(source, &operands[source])?));
+        let untangled = if count > SMALL {
+            (0..operands.len()).filter_map(untangle).collect()
+        } else {
+            Vec::new()
+        };
+        let stream = |(source, (_, dtype)): (usize, &(Source, tpusim_ir::DType))| {
+            let axes = nest
+                .order
+                .iter()
+                .map(|&dim| Axis { size: nest.dims[dim], strides: [nest.strides(source)[dim]] });
+            Stream::new(dtype.host_bytes(), coalesce(axes))
+        };
+        let streams: Vec<_> = fusion.code.sources.iter().enumerate().map(stream).collect();
+        let result = |(index, shape): (usize, &tpusim_ir::Dims)| {
+            nest.result_layout(shape, index == fusion.code.stores.len())
+        };
+        Self {
+            operands: operands
+                .iter()
+                .map(|operand| (operand.lanes, operand.layout.clone()))
+                .collect(),
+            untangled,
+            block_len: super::sweep::block_len(&fusion.code, &streams),
+            streams,
+            groups,
+            count,
+            results: fusion.result_shapes.iter().enumerate().map(result).collect(),
+        }
+    }
+
+    fn suits(&self, operands: &[Tensor]) -> bool {
+        // Shapes are fixed, so only the lanes' extents can differ.
+        self.operands.iter().zip(operands).all(|((lanes, layout), operand)| {
+            *lanes == operand.lanes
+                && layout.strides.iter().eq(&operand.layout.strides)
+                && layout.dims[..*lanes].iter().eq(operand.lane_dims())
+        })
+    }
+}
 
 /// The loops of one call. Its dimensions are the lanes, then the fusion's own.
 struct Nest {
@@ -22,69 +147,6 @@ struct Nest {
     reduced: Sizes,
     /// Each source's stride in each dimension, source by source.
     strides: SmallVec<[isize; 32]>,
-}
-
-impl Fusion {
-    /// Appends the stores, then the reduction. It may write over operands that it alone holds.
-    pub(crate) fn run(&self, operands: &mut [Tensor], results: &mut Vec<Tensor>) -> Result<()> {
-        let mut nest = Nest::new(self, operands);
-        let count = nest.count(&nest.order);
-        if count > SMALL {
-            nest.follow_operands(operands.len());
-        }
-        let [outer, reduced, inner] = nest.group_reduced();
-        if count > SMALL {
-            nest.untangle(operands)?;
-        }
-        let mut streams: SmallVec<[Stream; 4]> = SmallVec::new();
-        for source in 0..self.code.sources.len() {
-            let strides = nest.strides(source);
-            let axes = coalesce(
-                nest.order
-                    .iter()
-                    .map(|&dim| Axis { size: nest.dims[dim], strides: [strides[dim]] }),
-            );
-            streams.push(Stream::new(operands.get(source), axes));
-        }
-        let first = results.len();
-        let mut targets: SmallVec<[*mut u8; 4]> = SmallVec::new();
-        for (store, &dtype) in self.code.stores.iter().enumerate() {
-            let reusable = |source: usize| {
-                let operand = &operands[source];
-                self.code.free_for[source][store]
-                    && streams[source].is_contiguous(count)
-                    && operand.element_size() == dtype.host_bytes()
-                    && operand.is_unique()
-                    && !operand.is_small_part()
-            };
-            let mut result = match (0..operands.len()).find(|&source| reusable(source)) {
-                Some(source) => {
-                    targets.push(operands[source].first_element_mut());
-                    operands[source].clone()
-                }
-                None => {
-                    let mut fresh = Tensor::new(dtype, &[count])?;
-                    targets.push(fresh.first_element_mut());
-                    fresh
-                }
-            };
-            result.dtype = dtype;
-            results.push(result);
-        }
-        let sweep = Sweep { code: &self.code, streams: &streams, targets: &targets };
-        match &self.reduction {
-            None => sweep.map(count),
-            Some(reduction) => {
-                results.push(sweep.reduce(&reduction.monoid, [outer, reduced, inner])?)
-            }
-        }
-        for (index, (result, shape)) in
-            results[first..].iter_mut().zip(&self.result_shapes).enumerate()
-        {
-            nest.shape_result(result, shape, index == self.code.stores.len());
-        }
-        Ok(())
-    }
 }
 
 impl Nest {
@@ -99,17 +161,15 @@ impl Nest {
             match source {
                 Source::Index(dim) => strides[lanes + dim] = 1,
                 Source::Operand(places) => {
-                    let (operand, mut places) = (&operands[index], places.iter());
-                    for (dim, (&size, &stride)) in
-                        operand.dims().iter().zip(&operand.layout.strides).enumerate()
+                    let operand = &operands[index];
+                    let moving = |dim: &usize| operand.dims()[*dim] != 1;
+                    (0..operand.lanes)
+                        .filter(moving)
+                        .for_each(|dim| strides[dim] = operand.layout.strides[dim]);
+                    for (dim, place) in
+                        (operand.lanes..operand.layout.rank()).filter(moving).zip(places)
                     {
-                        if size != 1 {
-                            strides[if dim < operand.lanes {
-                                dim
-                            } else {
-                                places.next().map_or(dim, |place| lanes + place)
-                            }] = stride;
-                        }
+                        strides[lanes + place] = operand.layout.strides[dim];
                     }
                 }
             }
@@ -135,18 +195,25 @@ impl Nest {
         dims.iter().map(|&dim| self.dims[dim]).product()
     }
 
-    /// Takes the order in which the full-size operands lie in memory, if they agree on one.
+    /// Takes the order in which the full-size operands lie in memory, if they agree on one. If all
+    /// operands are broadcast, any order will do, and short rows are avoided.
     fn follow_operands(&mut self, operands: usize) {
         let full = (0..operands)
             .map(|source| self.strides(source))
             .filter(|strides| self.order.iter().all(|&dim| strides[dim] != 0));
         let mut orders = full.map(|strides| {
             let mut order = self.order.clone();
-            order.sort_by_key(|&dim| std::cmp::Reverse(strides[dim].unsigned_abs()));
+            order.sort_by_key(|&dim| {
+                (std::cmp::Reverse(strides[dim].unsigned_abs()), self.dims[dim])
+            });
             order
         });
-        if let Some(order) = orders.next().filter(|first| orders.all(|order| order == *first)) {
-            self.order = order;
+        match orders.next() {
+            Some(first) if orders.all(|order| order == first) => self.order = first,
+            None if self.order.last().is_some_and(|&dim| self.dims[dim] < 8) => {
+                self.order.sort_by_key(|&dim| self.dims[dim] >= 8)
+            }
+            _ => {}
         }
     }
 
@@ -161,45 +228,45 @@ impl Nest {
             .map(|dims| self.count(dims))
     }
 
-    /// Transposes the operands that would otherwise be read one element per cache line.
-    fn untangle(&mut self, operands: &mut [Tensor]) -> Result<()> {
-        for (source, operand) in operands.iter_mut().enumerate() {
-            let strides = self.strides(source);
-            let own: Sizes = self.order.iter().copied().filter(|&dim| strides[dim] != 0).collect();
-            let scattered = own.last().is_some_and(|&dim| strides[dim].unsigned_abs() >= 8)
-                && own.iter().any(|&dim| strides[dim] == 1);
-            if !scattered
-                || self.count(&own) > operand.storage::<u8>().len() / operand.element_size()
-            {
-                continue;
-            }
-            let (dims, steps) = own.iter().map(|&dim| (self.dims[dim], strides[dim])).unzip();
-            (operand.lanes, operand.layout) =
-                (0, Layout { dims, strides: steps, offset: operand.layout.offset });
-            *operand = operand.copy()?;
-            for (&dim, &stride) in own.iter().zip(&operand.layout.strides) {
-                self.strides[source * self.dims.len() + dim] = stride;
-            }
+    /// An operand is transposed first if it would be read one element per cache line, or read with
+    /// gaps many times over. Returns the view to copy.
+    fn untangle(&mut self, source: usize, operand: &Tensor) -> Option<Layout> {
+        let strides = self.strides(source);
+        let own: Sizes = self.order.iter().copied().filter(|&dim| strides[dim] != 0).collect();
+        let gap = strides[*own.last()?].unsigned_abs();
+        let scattered = gap >= 8 && own.iter().any(|&dim| strides[dim] == 1);
+        let repeated = gap > 1 && self.count(&self.order) >= 4 * self.count(&own);
+        if !(scattered || repeated)
+            || self.count(&own) * operand.element_size() > operand.storage::<u8>().len()
+        {
+            return None;
         }
-        Ok(())
+        let (dims, strides) = own.iter().map(|&dim| (self.dims[dim], strides[dim])).unzip();
+        let view = Layout { dims, strides, offset: 0 };
+        for (&dim, &stride) in own.iter().zip(&Layout::row_major(&view.dims).strides) {
+            self.strides[source * self.dims.len() + dim] = stride;
+        }
+        Some(view)
     }
 
-    /// Gives elements that were written in visiting order their lanes and `shape`.
-    fn shape_result(&self, result: &mut Tensor, shape: &[usize], is_reduction: bool) {
+    /// The lanes and the layout of a result that is written in visiting order.
+    fn result_layout(&self, shape: &[usize], is_reduction: bool) -> (usize, Layout) {
         let kept = |dim: &usize| !(is_reduction && self.reduced.contains(dim));
         let (mut strides, mut step) = (Strides::from_elem(0, self.dims.len()), 1);
         for dim in self.order.iter().copied().rev().filter(kept) {
             strides[dim] = step;
             step *= self.dims[dim] as isize;
         }
-        let layout = &mut result.layout;
-        layout.dims = Sizes::from_slice(&self.dims[..self.lanes]);
-        layout.dims.extend_from_slice(shape);
-        layout.strides = Strides::from_slice(&strides[..self.lanes]);
+        let mut layout = Layout {
+            dims: self.dims[..self.lanes].into(),
+            strides: strides[..self.lanes].into(),
+            offset: 0,
+        };
         let mut own = (self.lanes..self.dims.len()).filter(kept).map(|dim| strides[dim]);
+        layout.dims.extend_from_slice(shape);
         layout
             .strides
             .extend(shape.iter().map(|&size| if size == 1 { 0 } else { own.next().unwrap_or(0) }));
-        result.set_lanes(self.lanes);
+        (layout.trim_lanes(self.lanes), layout)
     }
 }

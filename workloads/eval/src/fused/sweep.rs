@@ -7,11 +7,10 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::machine::{CHUNK, Port};
+use super::nest::Schedule;
+use super::stream::{Origin, Stream};
 use super::{Code, Monoid};
-use crate::cpu::copy::{copy_rows, fits};
-use crate::cpu::isa::vectorized;
-use crate::cpu::threads::for_each_task;
-use crate::cpu::walk::{Axes, Axis, Walk};
+use crate::cpu::threads::{Shared, for_each_task};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -20,113 +19,18 @@ const CACHE_BYTES: usize = 24 << 10;
 /// Elements times instructions that are worth a task.
 const TASK_WORK: usize = 128 << 10;
 
-/// One source's elements in visiting order.
-pub(super) struct Stream {
-    /// Null for an index, whose elements are their own offsets.
-    first: *const u8,
-    size: usize,
-    outer: Axes<1>,
-    row: Axis<1>,
-}
+/// Rows at least this long are blocks of their own, so that they are read where they lie.
+const LONG_ROW: usize = 256;
 
-impl Stream {
-    pub(super) fn new(operand: Option<&Tensor>, mut axes: Axes<1>) -> Self {
-        let (first, size) = operand.map_or((std::ptr::null(), 4), |operand| {
-            let (storage, size, offset) =
-                (operand.storage::<u8>(), operand.element_size(), operand.layout.offset as usize);
-            assert!(fits(&axes, 0, offset, 1, storage.len() >> size.trailing_zeros()));
-            (storage[offset * size..].as_ptr(), size)
-        });
-        Self { first, size, row: axes.pop().unwrap_or(Axis::UNIT), outer: axes }
-    }
-
-    pub(super) fn is_contiguous(&self, count: usize) -> bool {
-        self.row.size == count && (self.row.strides == [1] || count == 1)
-    }
-
-    /// Makes `count` elements from `position` on readable, in `register` unless they already are.
-    ///
-    /// # Safety
-    /// The positions must exist, and `register` must hold their whole chunks.
-    #[inline(always)]
-    unsafe fn load(&self, position: usize, count: usize, register: *mut u8) -> Port {
-        let (row, column) = if self.outer.is_empty() {
-            (0, position)
-        } else {
-            (position / self.row.size, position % self.row.size)
-        };
-        let mut rows = Walk::from(&self.outer, row);
-        let [stride] = self.row.strides;
-        let in_one_row = column + count <= self.row.size;
-        if in_one_row
-            && !self.first.is_null()
-            && (count == 1 || (stride == 1 && count.is_multiple_of(CHUNK)))
-        {
-            let address = self
-                .first
-                .wrapping_offset((rows.offsets[0] + column as isize * stride) * self.size as isize);
-            return Port { address: address.cast_mut(), step: CHUNK };
-        }
-        // SAFETY: the pieces are consecutive parts of the caller's range.
-        unsafe {
-            if in_one_row && stride == 0 {
-                self.copy(&mut rows, 1, 0..CHUNK, register);
-                return Port { address: register, step: 0 };
-            }
-            let head = if column == 0 { 0 } else { count.min(self.row.size - column) };
-            let (whole, tail) = ((count - head) / self.row.size, (count - head) % self.row.size);
-            self.copy(&mut rows, 1, column..column + head, register);
-            self.copy(&mut rows, whole, 0..self.row.size, register.add(head * self.size));
-            self.copy(&mut rows, 1, 0..tail, register.add((count - tail) * self.size));
-        }
-        Port { address: register, step: CHUNK }
-    }
-
-    /// Copies these columns of the next `count` rows.
-    unsafe fn copy(&self, rows: &mut Walk<1>, count: usize, columns: Range<usize>, to: *mut u8) {
-        if count == 0 || columns.is_empty() {
-            return;
-        }
-        let ([stride], size, len) = (self.row.strides, self.size as isize, columns.len());
-        let (skipped, mut written) = (columns.start as isize * stride, 0);
-        let mut next = || {
-            let offsets = [rows.offsets[0] + skipped, written];
-            rows.advance();
-            written += len as isize;
-            offsets
-        };
-        if self.first.is_null() {
-            return vectorized(
-                #[inline(always)]
-                || {
-                    for [first, place] in (0..count).map(|_| next()) {
-                        // SAFETY: the register holds `count` rows.
-                        let row = unsafe {
-                            std::slice::from_raw_parts_mut(to.cast::<u32>().offset(place), len)
-                        };
-                        for (index, element) in (0u32..).zip(row) {
-                            *element =
-                                (first as u32).wrapping_add(index.wrapping_mul(stride as u32));
-                        }
-                    }
-                },
-            );
-        }
-        let row = Axis { size: len, strides: [stride * size, size] };
-        // SAFETY: `new` checked the rows, and the register holds `count` of them.
-        unsafe {
-            copy_rows(self.size, self.first, to, row, count, &mut || {
-                next().map(|offset| offset * size)
-            })
-        };
-    }
-}
-
-/// One call of a fusion. Each target has room for every position.
+/// One call of a fusion.
 pub(super) struct Sweep<'a> {
-    pub(super) code: &'a Code,
-    pub(super) streams: &'a [Stream],
-    pub(super) targets: &'a [*mut u8],
+    code: &'a Code,
+    schedule: &'a Schedule,
+    origins: SmallVec<[Origin; 6]>,
+    /// Each has room for every position.
+    targets: SmallVec<[*mut u8; 4]>,
+    /// Whether a target is also a source.
+    in_place: bool,
 }
 
 // SAFETY: tasks read the streams, and write the targets only at their own positions. A stream that
@@ -137,9 +41,38 @@ thread_local! {
     static REGISTERS: RefCell<Vec<u128>> = const { RefCell::new(Vec::new()) };
 }
 
-impl Sweep<'_> {
-    pub(super) fn map(&self, count: usize) {
-        let task_len = self.task_len();
+/// The most elements in a block: a power of two.
+pub(super) fn block_len(code: &Code, streams: &[Stream]) -> usize {
+    let blocks =
+        code.temporaries + streams.iter().filter(|stream| stream.row.size > 1).count().min(8) + 1;
+    (CACHE_BYTES / (blocks * code.widest)).next_power_of_two().clamp(512, 4096) / 2
+}
+
+impl<'a> Sweep<'a> {
+    #[inline]
+    pub(super) fn new(code: &'a Code, schedule: &'a Schedule, operands: &[Tensor]) -> Self {
+        let mut sweep = Self {
+            code,
+            schedule,
+            origins: SmallVec::new(),
+            targets: SmallVec::new(),
+            in_place: false,
+        };
+        for (source, stream) in schedule.streams.iter().enumerate() {
+            sweep
+                .origins
+                .push(operands.get(source).map_or(Origin::INDEX, |operand| stream.origin(operand)));
+        }
+        sweep
+    }
+
+    pub(super) fn add_target(&mut self, first: *mut u8, is_source: bool) {
+        self.targets.push(first);
+        self.in_place |= is_source;
+    }
+
+    pub(super) fn map(&self) {
+        let (count, task_len) = (self.schedule.count, self.task_len());
         if count < 2 * task_len {
             return self.visit(&mut std::iter::once(0..count), &mut |_, _| {});
         }
@@ -151,22 +84,18 @@ impl Sweep<'_> {
         });
     }
 
-    /// Like `map` over `[outer, reduced, inner]`, and returns the totals along the middle.
-    pub(super) fn reduce(
-        &self,
-        monoid: &Monoid,
-        [outer, reduced, inner]: [usize; 3],
-    ) -> Result<Tensor> {
-        let (task_len, size) = (self.task_len(), monoid.class.host_bytes());
+    /// Like `map`, and returns the totals along the reduced dimensions.
+    pub(super) fn reduce(&self, monoid: &Monoid) -> Result<Tensor> {
+        let ([outer, reduced, inner], task_len, size) =
+            (self.schedule.groups, self.task_len(), monoid.class.host_bytes());
         // A task takes whole slabs, or some rows of one slab, or some columns of those.
         let slabs = (task_len / (reduced * inner)).max(1);
         let width = if inner >= 4096 { 2048 } else { inner };
         let depth = (task_len / width).max(64).min(reduced);
         let (pieces, strips) = (reduced.div_ceil(depth), inner.div_ceil(width));
         let slabs = if pieces * strips == 1 { slabs } else { 1 };
-        let mut totals =
-            Tensor::splat(monoid.class, &[outer * pieces * inner], monoid.identity)?.copy()?;
-        let shared = crate::cpu::threads::Shared::new(totals.first_element_mut());
+        let mut totals = Tensor::filled(monoid.class, outer * pieces * inner, monoid.identity)?;
+        let shared = Shared::new(totals.first_element_mut());
         for_each_task(outer.div_ceil(slabs) * pieces * strips, &|task| {
             let (slab, piece, column) =
                 (task / (pieces * strips) * slabs, task / strips % pieces, task % strips * width);
@@ -203,30 +132,14 @@ impl Sweep<'_> {
         if pieces == 1 {
             return Ok(totals);
         }
-        let mut combined =
-            Tensor::splat(monoid.class, &[outer * inner], monoid.identity)?.copy()?;
+        let mut combined = Tensor::filled(monoid.class, outer * inner, monoid.identity)?;
         (monoid.reduce)(combined.elements_mut(), totals.elements(), pieces, inner);
         Ok(combined)
     }
 
     fn task_len(&self) -> usize {
-        let steps = self.code.instructions.len() + self.streams.len() + 1;
+        let steps = self.code.instructions.len() + self.origins.len() + 1;
         (TASK_WORK >> steps.ilog2()).max(2048)
-    }
-
-    /// Elements in a block: a power of two, and no more than a long row, so that rows are read
-    /// where they lie.
-    fn block_len(&self) -> usize {
-        let blocks = self.code.temporaries
-            + self.streams.iter().filter(|stream| stream.row.size > 1).count().min(8)
-            + 1;
-        let budget = CACHE_BYTES >> (blocks * self.code.widest).next_power_of_two().ilog2();
-        let rows = self
-            .streams
-            .iter()
-            .filter(|stream| !stream.outer.is_empty())
-            .map(|stream| 1 << stream.row.size.trailing_zeros());
-        rows.filter(|&row| row >= 256).fold(budget.next_power_of_two().clamp(256, 2048), usize::min)
     }
 
     /// Computes the positions in `ranges`, and hands each block of the reduced value to `fold`.
@@ -235,8 +148,8 @@ impl Sweep<'_> {
         ranges: &mut dyn Iterator<Item = Range<usize>>,
         fold: &mut dyn FnMut(Port, usize),
     ) {
-        let (code, block_len) = (self.code, self.block_len());
-        let (sources, stores) = (self.streams.len(), self.targets.len());
+        let (code, block_len) = (self.code, self.schedule.block_len);
+        let (sources, stores) = (self.origins.len(), self.targets.len());
         // The odd cache line keeps registers from competing for the same cache sets.
         let register_bytes = block_len * code.widest + 64;
         REGISTERS.with_borrow_mut(|memory| {
@@ -250,12 +163,22 @@ impl Sweep<'_> {
                 address: base.wrapping_add(index * register_bytes),
                 step: CHUNK,
             };
-            let mut ports: SmallVec<[Port; 24]> = (0..sources + stores).map(register).collect();
-            ports.extend(code.constants.iter().map(|&start| Port {
-                address: code.constant_chunks[start..].as_ptr().cast_mut().cast(),
-                step: 0,
-            }));
-            ports.extend((0..code.temporaries).map(|index| register(sources + stores + index)));
+            let mut ports = SmallVec::<[Port; 32]>::new();
+            (0..sources + stores).for_each(|index| ports.push(register(index)));
+            for &start in &code.constants {
+                ports.push(Port {
+                    address: code.constant_chunks[start..].as_ptr().cast_mut().cast(),
+                    step: 0,
+                });
+            }
+            (0..code.temporaries).for_each(|index| ports.push(register(sources + stores + index)));
+            let rows = self
+                .schedule
+                .streams
+                .iter()
+                .filter(|stream| stream.rows.size > 1)
+                .map(|stream| stream.row.size);
+            let row = rows.filter(|&row| row >= LONG_ROW).min();
             for range in ranges {
                 let mut position = range.start;
                 while position < range.end {
@@ -263,8 +186,13 @@ impl Sweep<'_> {
                     // Only a block that ends inside a chunk has to pass through registers.
                     let count =
                         if rest > 8 * CHUNK { block_len.min(rest - rest % CHUNK) } else { rest };
+                    let count = row.map_or(count, |row| count.min(row - position % row));
+                    // What spills over a block's end is harmless if this task writes it later.
+                    let direct = count == 1
+                        || count.is_multiple_of(CHUNK)
+                        || (!self.in_place && count.next_multiple_of(CHUNK) <= rest);
                     // SAFETY: the positions exist, and registers hold a block of the widest element.
-                    unsafe { self.block(&mut ports, position, count, register) };
+                    unsafe { self.block(&mut ports, position..position + count, direct, register) };
                     if let Some(reduced) = code.reduced {
                         fold(ports[reduced], count);
                     }
@@ -278,16 +206,18 @@ impl Sweep<'_> {
     unsafe fn block(
         &self,
         ports: &mut [Port],
-        position: usize,
-        count: usize,
+        positions: Range<usize>,
+        direct: bool,
         register: impl Fn(usize) -> Port,
     ) {
-        let direct = count == 1 || count.is_multiple_of(CHUNK);
-        let stores = || self.targets.iter().zip(&self.code.stores).zip(self.streams.len()..);
+        let (position, count) = (positions.start, positions.len());
+        let stores = || self.targets.iter().zip(&self.code.stores).zip(self.origins.len()..);
         // SAFETY: the caller's promise. Each port holds whole chunks unless `count` is 1.
         unsafe {
-            for (index, stream) in self.streams.iter().enumerate() {
-                ports[index] = stream.load(position, count, register(index).address);
+            for (index, (stream, &origin)) in
+                self.schedule.streams.iter().zip(&self.origins).enumerate()
+            {
+                ports[index] = stream.load(origin, position, count, register(index).address);
             }
             for ((target, dtype), port) in stores() {
                 ports[port].address = if direct {

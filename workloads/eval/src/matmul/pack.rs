@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::Encoding;
 use super::tile::ROW_PITCH;
+use crate::cpu::copy::{for_each_eight, prefetch};
 use crate::cpu::isa::vectorized;
 use crate::cpu::transpose::transpose_words;
 use crate::cpu::walk::{Axis, Walk};
@@ -143,6 +144,15 @@ unsafe fn pack_as<S: Copy, T: Copy>(
                                         convert,
                                     );
                                 }
+                                if positions.stride == 1 && run.len == 16 {
+                                    // A whole line of the narrowest panel, and the commonest piece by far.
+                                    for index in 0..line.len {
+                                        let from = from.offset(index as isize * lines.stride);
+                                        prefetch(from.wrapping_offset(16 * lines.stride), 1);
+                                        copy(from, 1, 16, target.add(index * to.pitch), convert);
+                                    }
+                                    return;
+                                }
                                 for index in 0..line.len {
                                     copy(
                                         from.offset(index as isize * lines.stride),
@@ -177,16 +187,17 @@ unsafe fn copy<S: Copy, T: Copy>(
                 |index| to.add(index).write(convert(from.offset(index as isize * stride).read())),
             );
         }
-        let mut next = 0;
-        while next < len {
-            let start = next.min(len - 8);
-            let eight = from.add(start).cast::<[S; 8]>().read();
-            to.add(start).cast::<[T; 8]>().write(std::array::from_fn(
-                #[inline(always)]
-                |index| convert(eight[index]),
-            ));
-            next += 8;
-        }
+        for_each_eight(
+            len,
+            #[inline(always)]
+            |start| {
+                let eight = from.add(start).cast::<[S; 8]>().read();
+                to.add(start).cast::<[T; 8]>().write(std::array::from_fn(
+                    #[inline(always)]
+                    |index| convert(eight[index]),
+                ));
+            },
+        );
     }
 }
 

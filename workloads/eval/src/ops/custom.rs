@@ -10,7 +10,7 @@ use crate::fused::{Element, class};
 use crate::plan::{Slot, Slots};
 
 /// They speak of placement, layout or sharding, and leave values alone.
-pub(crate) const IDENTITIES: [&str; 7] = [
+const IDENTITIES: [&str; 7] = [
     "annotate_device_placement",
     "LayoutConstraint",
     "MoveToDevice",

@@ -6,7 +6,7 @@ use tpusim_ir::{BinaryOp, DType, Dims, Dot, Precision, TensorType, UnaryOp};
 use super::Lowering;
 use crate::cpu::walk::{Axes, Axis};
 use crate::error::{Error, Result};
-use crate::fused::{Element, Monoid, class};
+use crate::fused::{Element, Monoid, class, squeezed};
 use crate::matmul::{Encoding, Product, Update};
 use crate::plan::{Slot, inverse};
 use crate::tensor::{Layout, Sizes, Tensor};
@@ -163,7 +163,19 @@ impl Lowering<'_> {
             return Ok(self.graph.splat(ty, 0));
         }
         let rounds = contraction.passes == Passes::One && sums == DType::F32;
-        if self.is_vector_product(operands[0], operands[1], &contraction.numbers) {
+        let terms = &places.dims[places.rank..];
+        let plain =
+            !rounds && operands.iter().all(|&operand| self.graph[operand].dtype == DType::F32);
+        let long = squeezed(terms).len() == 1 && terms.iter().any(|&terms| terms >= 32);
+        let tiny = places
+            .dims
+            .iter()
+            .try_fold(1usize, |count, &size| count.checked_mul(size))
+            .is_some_and(|count| count <= 512);
+        if tiny
+            || (!(plain && long)
+                && self.is_vector_product(operands[0], operands[1], &contraction.numbers))
+        {
             return self.multiply_and_sum(operands, &places, rounds, sums);
         }
         let mut encodings =
@@ -181,7 +193,7 @@ impl Lowering<'_> {
         }))
     }
 
-    /// Packing would cost as much as the product does, so it runs as a fusion.
+    /// Runs a product as a fusion, where packing would cost as much as the product does.
     fn multiply_and_sum(
         &mut self,
         operands: [Slot; 2],

@@ -4,9 +4,10 @@
 use tpusim_ir::{BinaryOp, DType, Dims, Gather, TensorType, other_dimensions};
 
 use super::Lowering;
-use crate::cpu::copy::copy_rows;
+use crate::cpu::copy::{copy_block, prefetch};
+use crate::cpu::isa::vectorized;
 use crate::cpu::threads::for_each_chunk;
-use crate::cpu::walk::{Axes, Axis, Walk, all_offsets, coalesce};
+use crate::cpu::walk::{Axes, Axis, Walk, all_offsets, coalesce, position_count};
 use crate::error::Result;
 use crate::plan::{Slot, inverse};
 use crate::tensor::{Layout, Tensor};
@@ -155,25 +156,54 @@ impl Starts<'_> {
                 .zip(Walk::from(&self.batch, first))
                 .for_each(|(offset, [batch])| *offset = self.origin + batch);
         }
-        match self.indices.dtype {
-            DType::S32 => self.add::<i32>(first, offsets),
-            _ => self.add::<i64>(first, offsets),
-        }
-    }
-
-    fn add<T: bytemuck::Pod + Into<i64>>(&self, first: usize, offsets: &mut [isize]) {
-        let len = self.entries.len();
+        let (len, clamps) = (self.entries.len(), self.clamps);
         for (entry, &(highest, stride)) in self.entries.iter().enumerate() {
-            let indices = self.indices.elements::<T>()[first * len..]
-                .chunks_exact(len)
-                .map(|vector| vector[entry].into());
-            for (offset, index) in offsets.iter_mut().zip(indices) {
-                let inside = index.max(0).min(highest);
-                *offset = if self.clamps || inside == index {
-                    *offset + inside as isize * stride
-                } else {
-                    isize::MIN
-                };
+            let (start, shifted) = (
+                first * len + entry,
+                move |offset: isize, fits: bool, shift: isize| {
+                    if fits | clamps { offset + shift } else { isize::MIN }
+                },
+            );
+            if let (DType::S32, 1, Ok(highest), Ok(stride)) =
+                (self.indices.dtype, len, i32::try_from(highest), i32::try_from(stride))
+            {
+                let pairs = offsets.iter_mut().zip(&self.indices.elements::<i32>()[start..]);
+                vectorized(
+                    #[inline(always)]
+                    move || {
+                        for (offset, &index) in pairs {
+                            let inside = index.max(0).min(highest);
+                            *offset = shifted(
+                                *offset,
+                                inside == index,
+                                inside as isize * stride as isize,
+                            );
+                        }
+                    },
+                );
+                continue;
+            }
+            let shift = |(offset, index): (&mut isize, i64)| {
+                *offset = shifted(
+                    *offset,
+                    (0..=highest).contains(&index),
+                    index.clamp(0, highest) as isize * stride,
+                )
+            };
+            match self.indices.dtype {
+                DType::S32 => offsets
+                    .iter_mut()
+                    .zip(
+                        self.indices.elements::<i32>()[start..]
+                            .iter()
+                            .step_by(len)
+                            .map(|&index| index.into()),
+                    )
+                    .for_each(shift),
+                _ => offsets
+                    .iter_mut()
+                    .zip(self.indices.elements::<i64>()[start..].iter().step_by(len).copied())
+                    .for_each(shift),
             }
         }
     }
@@ -195,9 +225,14 @@ pub(super) fn take_windows(
             .sum::<isize>()
     };
     let valid = reach(-1)..(source.len() / size) as isize - reach(1);
-    let row = window.pop().unwrap_or(Axis::UNIT);
-    let rows = all_offsets(&window);
-    let window_bytes = rows.len() * row.size * size;
+    let window_bytes = position_count(&window) * size;
+    let (row, rows) = (window.pop().unwrap_or(Axis::UNIT), window.pop().unwrap_or(Axis::UNIT));
+    let (slabs, slab_bytes) = (all_offsets(&window), rows.size * row.size * size);
+    let in_bytes = |axis: Axis<1>, step: usize| Axis {
+        size: axis.size,
+        strides: [axis.strides[0] * size as isize, (step * size) as isize],
+    };
+    let (rows, row) = (in_bytes(rows, row.size), in_bytes(row, 1));
     let per_task = (1usize << 17).div_ceil(window_bytes + 16);
     let mut result = Tensor::new(x.dtype, dims)?;
     for_each_chunk(result.elements_mut::<u8>(), per_task * window_bytes, &|task, bytes| {
@@ -205,36 +240,48 @@ pub(super) fn take_windows(
         for (batch, bytes) in bytes.chunks_mut(BATCH * window_bytes).enumerate() {
             let offsets = &mut offsets[..bytes.len() / window_bytes];
             starts(task * per_task + batch * BATCH, offsets);
-            assert!(offsets.iter().all(|offset| valid.contains(offset)));
-            if window_bytes == size && size == 4 {
-                let words = x.storage::<u32>();
-                bytemuck::cast_slice_mut(bytes)
-                    .iter_mut()
-                    .zip(offsets)
-                    .for_each(|(word, offset)| *word = words[*offset as usize]);
-                continue;
+            match window_bytes {
+                1 => take_elements::<u8>(x, offsets, bytes),
+                2 if size == 2 => take_elements::<u16>(x, offsets, bytes),
+                4 if size == 4 => take_elements::<u32>(x, offsets, bytes),
+                8 if size == 8 => take_elements::<u64>(x, offsets, bytes),
+                _ => {
+                    for (index, (&offset, bytes)) in
+                        offsets.iter().zip(bytes.chunks_exact_mut(window_bytes)).enumerate()
+                    {
+                        assert!(valid.contains(&offset));
+                        prefetch(
+                            source.as_ptr().wrapping_offset(
+                                offsets.get(index + 4).unwrap_or(&0) * size as isize,
+                            ),
+                            row.size * size,
+                        );
+                        for (slab, bytes) in slabs.iter().zip(bytes.chunks_exact_mut(slab_bytes)) {
+                            // SAFETY: the window lies in the source, and `bytes` holds its slab.
+                            unsafe {
+                                copy_block(
+                                    size,
+                                    source.as_ptr().offset((offset + slab) * size as isize),
+                                    bytes.as_mut_ptr(),
+                                    &rows,
+                                    &row,
+                                )
+                            };
+                        }
+                    }
+                }
             }
-            let (mut number, mut inner, mut written) = (0, 0, 0);
-            let mut next = || {
-                let pair =
-                    [offsets[number] + rows[inner], written].map(|offset| offset * size as isize);
-                (number, inner) =
-                    if inner + 1 == rows.len() { (number + 1, 0) } else { (number, inner + 1) };
-                written += row.size as isize;
-                pair
-            };
-            let (row, count) = (
-                Axis {
-                    size: row.size,
-                    strides: [row.strides[0], 1].map(|stride| stride * size as isize),
-                },
-                bytes.len() / (row.size * size),
-            );
-            // SAFETY: each window was checked to lie in the source, and `bytes` holds them all.
-            unsafe { copy_rows(size, source.as_ptr(), bytes.as_mut_ptr(), row, count, &mut next) };
         }
     });
     Ok(result)
+}
+
+fn take_elements<T: bytemuck::Pod>(x: &Tensor, offsets: &[isize], bytes: &mut [u8]) {
+    let (source, elements) = (x.storage::<T>(), bytemuck::cast_slice_mut::<u8, T>(bytes));
+    elements
+        .iter_mut()
+        .zip(offsets)
+        .for_each(|(element, &offset)| *element = source[offset as usize]);
 }
 
 /// The elements at these offsets of `x`'s buffer.

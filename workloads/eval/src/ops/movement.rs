@@ -5,7 +5,7 @@ use tpusim_ir::{Dims, Padding, TensorType};
 use super::Lowering;
 use crate::error::Result;
 use crate::fused::{Element, class};
-use crate::plan::Slot;
+use crate::plan::{Role, Slot};
 use crate::tensor::{Layout, Tensor, common_lanes};
 
 impl Lowering<'_> {
@@ -55,18 +55,23 @@ impl Lowering<'_> {
     pub(super) fn dynamic_slice(&mut self, x: &[Slot], ty: TensorType) -> Slot {
         let ((moving, indices), window) =
             (self.moving_indices(x[0], &ty.dims, &x[1..]), ty.dims.clone());
-        self.graph.kernel(&[&x[..1], &indices].concat(), ty, move |call| {
-            let (lanes, mut x) = (common_lanes(call.operands.iter()), call.take_first());
-            let start = |lane| window_start(&x, &window, &moving, call.operands, &lanes, lane);
-            if call.operands.iter().all(|index| index.lanes == 0) {
-                x.layout.offset = start(0);
+        self.graph.kernel_as(
+            Role::Slice(moving.clone()),
+            &[&x[..1], &indices].concat(),
+            ty,
+            move |call| {
+                let (lanes, mut x) = (common_lanes(call.operands.iter()), call.take_first());
+                let start = |lane| window_start(&x, &window, &moving, call.operands, &lanes, lane);
+                if call.operands.iter().all(|index| index.lanes == 0) {
+                    x.layout.offset = start(0);
+                    x.layout.dims[x.lanes..].copy_from_slice(&window);
+                    return Ok(x);
+                }
+                let offsets: Vec<_> = (0..lanes.iter().product()).map(start).map(Some).collect();
                 x.layout.dims[x.lanes..].copy_from_slice(&window);
-                return Ok(x);
-            }
-            let offsets: Vec<_> = (0..lanes.iter().product()).map(start).map(Some).collect();
-            x.layout.dims[x.lanes..].copy_from_slice(&window);
-            x.relocate(&lanes, &offsets)
-        })
+                x.relocate(&lanes, &offsets)
+            },
+        )
     }
 
     pub(super) fn dynamic_update_slice(&mut self, x: &[Slot]) -> Slot {
@@ -75,26 +80,31 @@ impl Lowering<'_> {
         if update.element_count() == 0 || moving.is_empty() {
             return x[usize::from(moving.is_empty())];
         }
-        self.graph.update(&[&x[..2], &indices].concat(), move |call| {
-            let lanes = common_lanes(call.operands.iter());
-            let mut target = call.take_first().spread(&lanes).into_writable()?;
-            target.lanes = lanes.len();
-            let (update, indices) = (call.take_first(), &call.operands[..]);
-            let start = |target: &Tensor, lane| {
-                window_start(target, update.shape(), &moving, indices, &lanes, lane)
-            };
-            if indices.iter().all(|index| index.lanes == 0) {
-                let window = Layout { offset: start(&target, 0), ..target.layout.clone() };
-                target.assign(&window, &update.spread(&lanes));
-            } else {
-                let mut window = target.lane(&lanes, 0).layout;
-                for lane in 0..lanes.iter().product() {
-                    window.offset = start(&target, lane);
-                    target.assign(&window, &update.lane(&lanes, lane));
+        self.graph.kernel_as(
+            Role::UpdateSlice(moving.clone()),
+            &[&x[..2], &indices].concat(),
+            self.graph[x[0]].clone(),
+            move |call| {
+                let lanes = common_lanes(call.operands.iter());
+                let mut target = call.take_first().spread(&lanes).into_writable()?;
+                target.lanes = lanes.len();
+                let (update, indices) = (call.take_first(), &call.operands[..]);
+                let start = |target: &Tensor, lane| {
+                    window_start(target, update.shape(), &moving, indices, &lanes, lane)
+                };
+                if indices.iter().all(|index| index.lanes == 0) {
+                    let window = Layout { offset: start(&target, 0), ..target.layout.clone() };
+                    target.assign(&window, &update.spread(&lanes));
+                } else {
+                    let mut window = target.lane(&lanes, 0).layout;
+                    for lane in 0..lanes.iter().product() {
+                        window.offset = start(&target, lane);
+                        target.assign(&window, &update.lane(&lanes, lane));
+                    }
                 }
-            }
-            Ok(target)
-        })
+                Ok(target)
+            },
+        )
     }
 
     pub(super) fn concatenate(&mut self, parts: &[Slot], dimension: usize, ty: TensorType) -> Slot {

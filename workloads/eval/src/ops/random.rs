@@ -10,7 +10,7 @@ use super::Lowering;
 use crate::cpu::threads::for_each_chunk;
 use crate::error::{Error, Result};
 use crate::fused::Element;
-use crate::plan::{Op, Slot, Slots};
+use crate::plan::{Op, Role, Slot, Slots};
 use crate::tensor::Tensor;
 
 impl Lowering<'_> {
@@ -112,8 +112,7 @@ impl Lowering<'_> {
                 .map(|bits| call.results.push(bits))
         });
         let bits =
-            self.graph.pinned(Op::Kernel { run, updates_in_place: false }, &[], &types, Vec::new())
-                [0];
+            self.graph.pinned(Op::Kernel { run, role: Role::Function }, &[], &types, Vec::new())[0];
         let (spare, scale) =
             (self.number(DType::U64, 11.0)?, self.number(DType::F64, 0.5f64.powi(53))?);
         let mantissa = self.graph.binary(BinaryOp::ShiftRightLogical, bits, spare)?;

@@ -81,10 +81,7 @@ impl Fuser<'_> {
                     self.open.get(&slot).copied().map_or(Ok(()), |group| self.close(group))?;
                 }
                 // Readers of a value must be done before it can be updated in place.
-                if matches!(
-                    step.op,
-                    Op::While | Op::Case | Op::Kernel { updates_in_place: true, .. }
-                ) {
+                if matches!(step.op, Op::While | Op::Case) || step.op.updates_in_place() {
                     let updated = matches!(step.op, Op::Kernel { .. })
                         .then(|| root(self.graph, step.inputs[0].slot));
                     self.close_readers(updated)?;

@@ -6,7 +6,7 @@ use std::ops::Index;
 use rustc_hash::FxHashMap;
 use tpusim_ir::{BinaryOp, DType, Dims, OpId, TensorType};
 
-use super::{Block, Kernel, Op, Slot, Slots, Step, Use};
+use super::{Block, Op, Role, Slot, Slots, Step, Use};
 use crate::error::Result;
 use crate::fused::{self, Element, Monoid, squeezed};
 use crate::options::Options;
@@ -157,7 +157,7 @@ impl Graph {
         {
             return types.iter().map(|ty| self.unknown(ty.clone())).collect();
         }
-        let light = matches!(op, Op::Broadcast(_))
+        let light = matches!(op, Op::Broadcast(_) | Op::View(_))
             || types.iter().all(|ty| ty.host_bytes() <= HOISTED_BYTES);
         let floor = self
             .scopes
@@ -373,12 +373,7 @@ impl Graph {
         ty: TensorType,
         run: impl Fn(&mut Call) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Slot {
-        self.single(
-            Op::Kernel { run: one_result(run), updates_in_place: false },
-            inputs,
-            ty,
-            Definition::Other,
-        )
+        self.kernel_as(Role::Function, inputs, ty, run)
     }
 
     /// Like `kernel`, for one that would rather write over its first operand.
@@ -387,12 +382,19 @@ impl Graph {
         inputs: &[Slot],
         run: impl Fn(&mut Call) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Slot {
-        self.single(
-            Op::Kernel { run: one_result(run), updates_in_place: true },
-            inputs,
-            self[inputs[0]].clone(),
-            Definition::Other,
-        )
+        self.kernel_as(Role::Update, inputs, self[inputs[0]].clone(), run)
+    }
+
+    pub(crate) fn kernel_as(
+        &mut self,
+        role: Role,
+        inputs: &[Slot],
+        ty: TensorType,
+        run: impl Fn(&mut Call) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Slot {
+        let run =
+            Box::new(move |call: &mut Call| run(call).map(|result| call.results.push(result)));
+        self.single(Op::Kernel { run, role }, inputs, ty, Definition::Other)
     }
 
     /// Appends a kernel that takes lanes as leading dimensions, and is told how many there are.
@@ -404,7 +406,7 @@ impl Graph {
         run: impl Fn(&mut Call, usize) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Slots {
         let run = Box::new(move |call: &mut Call| call.batched(&run));
-        self.pure(Op::Kernel { run, updates_in_place: false }, inputs, types, blocks)
+        self.pure(Op::Kernel { run, role: Role::Function }, inputs, types, blocks)
     }
 
     /// Appends a view: `change` gets the operand's layout and its number of lanes.
@@ -417,16 +419,8 @@ impl Graph {
         if let Definition::Splat(bits) = *self.definition(x) {
             return self.splat(self[x].with_dims(dims), bits);
         }
-        self.kernel(&[x], self[x].with_dims(dims), move |call| {
-            let mut x = call.take_first();
-            change(&mut x.layout, x.lanes);
-            Ok(x)
-        })
+        self.single(Op::View(Box::new(change)), &[x], self[x].with_dims(dims), Definition::Other)
     }
-}
-
-fn one_result(run: impl Fn(&mut Call) -> Result<Tensor> + Send + Sync + 'static) -> Kernel {
-    Box::new(move |call| run(call).map(|result| call.results.push(result)))
 }
 
 pub(crate) fn inverse(permutation: &[usize]) -> Dims {

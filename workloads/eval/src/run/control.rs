@@ -52,6 +52,13 @@ impl Machine<'_> {
         let (outer, mut trips) = (self.active.clone(), Trips { runs: 1, ..Trips::default() });
         while !trips.unknown {
             self.write(&body.parameters, values.drain(..));
+            if trips.iterations == super::tight::WARM_UP
+                && self.active.is_none()
+                && let Some(rest) = self.finish_on_tape(condition, body)?
+            {
+                trips.iterations += rest;
+                break;
+            }
             self.block(condition, scratch, &mut values)?;
             let holds = values.pop().flatten();
             trips.unknown = holds.is_none();

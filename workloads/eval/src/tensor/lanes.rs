@@ -47,23 +47,10 @@ impl Tensor {
         self
     }
 
-    pub(crate) fn with_lanes(mut self, count: usize) -> Self {
-        self.set_lanes(count);
-        self
-    }
-
     /// Makes the first `count` dimensions lanes, less those along which nothing changes.
-    pub(crate) fn set_lanes(&mut self, count: usize) {
-        let layout = &mut self.layout;
-        for dim in (0..count).filter(|&dim| layout.strides[dim] == 0) {
-            layout.dims[dim] = 1;
-        }
-        self.lanes =
-            layout.dims[..count].iter().rposition(|&size| size > 1).map_or(0, |dim| dim + 1);
-        if self.lanes < count {
-            layout.dims.drain(self.lanes..count);
-            layout.strides.drain(self.lanes..count);
-        }
+    pub(crate) fn with_lanes(mut self, count: usize) -> Self {
+        self.lanes = self.layout.trim_lanes(count);
+        self
     }
 
     /// Where the lane with this row-major number in `grid` starts.

@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 
 use crate::cpu::walk::{Axes, Axis, coalesce};
 
-pub(crate) type Sizes = SmallVec<[usize; 6]>;
-pub(crate) type Strides = SmallVec<[isize; 6]>;
+pub(crate) type Sizes = SmallVec<[usize; 5]>;
+pub(crate) type Strides = SmallVec<[isize; 5]>;
 
 /// Strides and the offset count elements.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -16,24 +16,36 @@ pub(crate) struct Layout {
 }
 
 impl Clone for Layout {
-    /// `SmallVec::clone` copies element by element.
     #[inline]
     fn clone(&self) -> Self {
         Self {
-            dims: Sizes::from_slice(&self.dims),
-            strides: Strides::from_slice(&self.strides),
+            dims: short_copy(&self.dims),
+            strides: short_copy(&self.strides),
             offset: self.offset,
         }
     }
 }
 
+/// `SmallVec`'s own ways to copy cost a call or a loop, which shows in loops over small arrays.
+#[inline]
+fn short_copy<T: Copy + Default>(items: &[T]) -> SmallVec<[T; 5]> {
+    if items.len() > 5 {
+        return SmallVec::from_slice(items);
+    }
+    SmallVec::from_buf_and_len(
+        std::array::from_fn(|index| items.get(index).copied().unwrap_or_default()),
+        items.len(),
+    )
+}
+
 impl Layout {
     pub(crate) fn row_major(dims: &[usize]) -> Self {
-        let mut strides = Strides::from_elem(1, dims.len());
+        let mut strides: Strides = short_copy(&[1; 5][..dims.len().min(5)]);
+        strides.resize(dims.len(), 1);
         for dim in (1..dims.len()).rev() {
             strides[dim - 1] = strides[dim] * dims[dim] as isize;
         }
-        Self { dims: Sizes::from_slice(dims), strides, offset: 0 }
+        Self { dims: short_copy(dims), strides, offset: 0 }
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -83,6 +95,18 @@ impl Layout {
     pub(crate) fn reverse(&mut self, dim: usize) {
         self.offset += (self.dims[dim] as isize - 1) * self.strides[dim];
         self.strides[dim] = -self.strides[dim];
+    }
+
+    /// Shrinks to 1 those of the first `count` dimensions along which nothing changes, drops the last
+    /// of them while they are 1, and returns how many are left.
+    pub(crate) fn trim_lanes(&mut self, count: usize) -> usize {
+        (0..count).filter(|&dim| self.strides[dim] == 0).for_each(|dim| self.dims[dim] = 1);
+        let lanes = self.dims[..count].iter().rposition(|&size| size > 1).map_or(0, |dim| dim + 1);
+        if lanes < count {
+            self.dims.drain(lanes..count);
+            self.strides.drain(lanes..count);
+        }
+        lanes
     }
 
     /// Stretches a dimension of size 1.

@@ -2,7 +2,9 @@
 
 mod devices;
 mod limits;
+mod loops;
 mod numerics;
+mod support;
 mod twins;
 
 use std::sync::Arc;

@@ -1,0 +1,356 @@
+//! A loop body over small arrays as one flat list of actions on fixed addresses.
+//!
+//! An ordinary step costs about a hundred nanoseconds in bookkeeping, far more than the arithmetic
+//! of a recurrence on scalars or short vectors. A tape has none.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tpusim_ir::DType;
+
+use super::machine::{CHUNK, Instruction, Port, Shortcut};
+use super::{Fusion, Monoid, Source};
+use crate::cpu::copy::copy_block;
+use crate::cpu::walk::{Axis, Walk, coalesce, position_count};
+use crate::tensor::{Layout, Tensor};
+
+/// A view of memory that a tape owns or holds.
+#[derive(Clone)]
+pub(crate) struct Array {
+    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
+    base: *mut u8,
+    /// It is the tape's own, with a spare chunk after its end.
+    pub(crate) is_cell: bool,
+}
+
+impl Array {
+    #[inline]
+    fn first(&self) -> *mut u8 {
+        self.base.wrapping_offset(self.layout.offset * self.dtype.host_bytes() as isize)
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.base == other.base
+    }
+}
+
+/// An `s32` that moves a window by `stride` bytes a step, up to `highest` steps.
+#[derive(Clone)]
+struct Shift {
+    index: *const i32,
+    highest: i32,
+    stride: isize,
+}
+
+enum Action {
+    Compute(Instruction, usize),
+    /// With the addresses of two operands and the result.
+    Scalar(Shortcut, [*mut u32; 3]),
+    Word {
+        from: *const u32,
+        to: *mut u32,
+    },
+    Move(Box<Move>),
+    Reduce(Box<(Monoid, Array, Array, [usize; 2])>),
+}
+
+struct Move {
+    size: usize,
+    ends: [*mut u8; 2],
+    axes: [Axis<2>; 2],
+    shifts: SmallVec<[Shift; 1]>,
+    /// Which end the shifts move.
+    shifted: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Tape {
+    actions: Vec<Action>,
+    ports: Vec<Port>,
+    /// The memory behind every array.
+    held: Vec<(*mut u8, Tensor)>,
+}
+
+impl Tape {
+    /// The most elements of an array that a tape computes with.
+    pub(crate) const MOST_ELEMENTS: usize = 1024;
+
+    pub(crate) fn len(&self) -> usize {
+        self.actions.len()
+    }
+
+    /// Keeps a tensor without lanes. It may be written only if it was its buffer's only view.
+    pub(crate) fn hold(&mut self, mut tensor: Tensor) -> Array {
+        let base = if tensor.is_unique() {
+            tensor.storage_mut().as_mut_ptr()
+        } else {
+            tensor.storage::<u8>().as_ptr().cast_mut()
+        };
+        let array =
+            Array { dtype: tensor.dtype, layout: tensor.layout.clone(), base, is_cell: false };
+        self.held.push((base, tensor));
+        array
+    }
+
+    /// The array as a tensor. The tape must not run afterwards.
+    pub(crate) fn release(&self, array: &Array) -> Option<Tensor> {
+        let mut tensor = self.held.iter().find(|held| held.0 == array.base)?.1.clone();
+        (tensor.dtype, tensor.layout) = (array.dtype, array.layout.clone());
+        Some(tensor)
+    }
+
+    /// A new row-major array.
+    pub(crate) fn cell(&mut self, dtype: DType, dims: &[usize]) -> Option<Array> {
+        let layout = Layout::row_major(dims);
+        let count = Some(layout.element_count())
+            .filter(|count| (1..=Self::MOST_ELEMENTS).contains(count))?;
+        Some(Array {
+            is_cell: true,
+            ..self.hold(Tensor::with_room(dtype, count + CHUNK, layout).ok()?)
+        })
+    }
+
+    /// Copies between arrays of one shape, which must not overlap.
+    pub(crate) fn copy(&mut self, from: &Array, to: &Array) -> Option<()> {
+        self.push_move([from, to], SmallVec::new(), 0)
+    }
+
+    /// Copies `part` out of a window of `whole`, or with `store` into it. Each index gives the
+    /// window's start in one dimension.
+    pub(crate) fn window(
+        &mut self,
+        whole: &Array,
+        part: &Array,
+        indices: &[(usize, &Array)],
+        store: bool,
+    ) -> Option<()> {
+        let shift = |&(dim, index): &(usize, &Array)| {
+            let highest = i32::try_from(whole.layout.dims[dim] - part.layout.dims[dim])
+                .ok()
+                .filter(|_| index.dtype == DType::S32)?;
+            Some(Shift {
+                index: index.first().cast(),
+                highest,
+                stride: whole.layout.strides[dim] * whole.dtype.host_bytes() as isize,
+            })
+        };
+        let shifts = indices.iter().map(shift).collect::<Option<_>>()?;
+        let mut window = whole.clone();
+        window.layout.dims.clone_from(&part.layout.dims);
+        self.push_move(if store { [part, &window] } else { [&window, part] }, shifts, store.into())
+    }
+
+    fn push_move(
+        &mut self,
+        [from, to]: [&Array; 2],
+        shifts: SmallVec<[Shift; 1]>,
+        shifted: usize,
+    ) -> Option<()> {
+        let size = from.dtype.host_bytes();
+        let axis = |dim: usize| Axis {
+            size: to.layout.dims[dim],
+            strides: [from, to].map(|end| end.layout.strides[dim] * size as isize),
+        };
+        let mut axes = coalesce((0..to.layout.rank()).map(axis));
+        let (row, rows) = (axes.pop().unwrap_or(Axis::UNIT), axes.pop().unwrap_or(Axis::UNIT));
+        if position_count(&axes) > 16 || from.overlaps(to) {
+            return None;
+        }
+        for [source, target] in Walk::from(&axes, 0).take(position_count(&axes)) {
+            let ends = [from.first().wrapping_offset(source), to.first().wrapping_offset(target)];
+            self.actions.push(if (size, row.size) == (4, 1) && shifts.is_empty() {
+                Action::Word { from: ends[0].cast(), to: ends[1].cast() }
+            } else {
+                Action::Move(Box::new(Move {
+                    size,
+                    ends,
+                    axes: [rows, row],
+                    shifts: shifts.clone(),
+                    shifted,
+                }))
+            });
+        }
+        Some(())
+    }
+
+    /// Appends a fusion, and returns its results.
+    pub(crate) fn fusion(&mut self, fusion: &Fusion, operands: &[Array]) -> Option<Vec<Array>> {
+        let (code, first_port, count) =
+            (&fusion.code, self.ports.len() as u32, fusion.dims.iter().product());
+        for (index, (source, _)) in code.sources.iter().enumerate() {
+            let port = match source {
+                Source::Operand(places) => self.operand(&operands[index], places, &fusion.dims),
+                Source::Index(dim) => {
+                    let indices = self.hold(super::iota(DType::U32, fusion.dims[*dim]).ok()?);
+                    self.operand(&indices, &[*dim], &fusion.dims)
+                }
+            };
+            self.ports.push(port?);
+        }
+        let mut results = code
+            .stores
+            .iter()
+            .zip(&fusion.result_shapes)
+            .map(|(&dtype, shape)| self.cell(dtype, shape))
+            .collect::<Option<Vec<_>>>()?;
+        self.ports.extend(results.iter().map(|result| Port { address: result.base, step: CHUNK }));
+        for &start in &code.constants {
+            let chunk = &code.constant_chunks[start..];
+            let chunk = self.hold(
+                Tensor::from_elements(
+                    DType::C128,
+                    &[chunk.len().min(CHUNK)],
+                    &chunk[..chunk.len().min(CHUNK)],
+                )
+                .ok()?,
+            );
+            self.ports.push(Port { address: chunk.base, step: 0 });
+        }
+        for _ in 0..code.temporaries {
+            let address =
+                self.cell(if code.widest > 8 { DType::C128 } else { DType::U64 }, &[count])?.base;
+            self.ports.push(Port { address, step: CHUNK });
+        }
+        for &instruction in &code.instructions {
+            let (result, operands) = (
+                first_port + instruction.result,
+                instruction.operands.map(|port| first_port + port),
+            );
+            self.actions.push(match instruction.shortcut.filter(|_| count == 1) {
+                Some(op) => Action::Scalar(
+                    op,
+                    [operands[0], operands[1], result]
+                        .map(|port| self.ports[port as usize].address.cast()),
+                ),
+                None => Action::Compute(Instruction { result, operands, ..instruction }, count),
+            });
+        }
+        if let (Some(reduction), Some(port)) = (&fusion.reduction, code.reduced) {
+            let (port, dims) = (self.ports[first_port as usize + port], &reduction.dimensions);
+            let (first, end) = (*dims.iter().min()?, dims.iter().max()? + 1);
+            let totals = self
+                .cell(reduction.monoid.class, fusion.result_shapes.last()?)
+                .filter(|_| end - first == dims.len() && port.step != 0)?;
+            let terms =
+                Array { base: port.address, layout: Layout::row_major(&[count]), ..totals.clone() };
+            let groups =
+                [&fusion.dims[first..end], &fusion.dims[end..]].map(|dims| dims.iter().product());
+            let identity = self.hold(
+                Tensor::splat(totals.dtype, &totals.layout.dims, reduction.monoid.identity).ok()?,
+            );
+            self.copy(&identity, &totals)?;
+            self.actions.push(Action::Reduce(Box::new((
+                reduction.monoid,
+                terms,
+                totals.clone(),
+                groups,
+            ))));
+            results.push(totals);
+        }
+        Some(results)
+    }
+
+    /// A port for an operand whose own dimensions go to `places` among `dims`.
+    fn operand(&mut self, operand: &Array, places: &[usize], dims: &[usize]) -> Option<Port> {
+        let mut view = Array {
+            layout: Layout {
+                dims: dims.into(),
+                strides: smallvec::smallvec![0; dims.len()],
+                offset: operand.layout.offset,
+            },
+            ..*operand
+        };
+        let moving = (0..operand.layout.rank()).filter(|&dim| operand.layout.dims[dim] != 1);
+        moving
+            .zip(places)
+            .for_each(|(dim, &place)| view.layout.strides[place] = operand.layout.strides[dim]);
+        if dims.is_empty() || (view.is_cell && view.layout.is_row_major()) {
+            return Some(Port { address: view.first(), step: CHUNK });
+        }
+        let uniform = view.layout.strides.iter().all(|&stride| stride == 0);
+        if uniform {
+            (view.layout.dims, view.layout.strides) =
+                (smallvec::smallvec![CHUNK], smallvec::smallvec![0]);
+        }
+        let cell = self.cell(view.dtype, &view.layout.dims)?;
+        self.copy(&view, &cell)?;
+        Some(Port { address: cell.base, step: if uniform { 0 } else { CHUNK } })
+    }
+
+    /// Whether a `pred` scalar is true.
+    pub(crate) fn holds(&self, flag: &Array) -> bool {
+        // SAFETY: the tape holds the memory behind its arrays.
+        unsafe { flag.first().read() != 0 }
+    }
+
+    #[inline]
+    pub(crate) fn run(&mut self, actions: Range<usize>) {
+        for action in &self.actions[actions] {
+            // SAFETY: the tape holds all memory. Ports are cells or chunks, windows are clamped to
+            // their arrays, and only cells and tensors without other views are written.
+            unsafe {
+                match action {
+                    Action::Compute(instruction, count) => {
+                        (instruction.kernel)(instruction, self.ports.as_ptr(), *count)
+                    }
+                    &Action::Scalar(op, [a, b, result]) => op.apply(a.read(), b.read(), result),
+                    Action::Word { from, to } => to.write(from.read()),
+                    Action::Move(step) => step.run(),
+                    Action::Reduce(reduce) => {
+                        let (monoid, terms, totals, [reduced, inner]) = &**reduce;
+                        let len =
+                            |array: &Array| array.layout.element_count() * array.dtype.host_bytes();
+                        (monoid.reduce)(
+                            std::slice::from_raw_parts_mut(totals.base, len(totals)),
+                            std::slice::from_raw_parts(terms.base, len(terms)),
+                            *reduced,
+                            *inner,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Shortcut {
+    #[inline(always)]
+    unsafe fn apply(self, a: u32, b: u32, result: *mut u32) {
+        let (x, y) = (f32::from_bits(a), f32::from_bits(b));
+        // SAFETY: the caller's promise.
+        unsafe {
+            result.write(match self {
+                Self::Add => (x + y).to_bits(),
+                Self::Subtract => (x - y).to_bits(),
+                Self::Multiply => (x * y).to_bits(),
+                Self::Divide => (x / y).to_bits(),
+                Self::AddIntegers => a.wrapping_add(b),
+                Self::LessIntegers => ((a as i32) < b as i32).into(),
+                Self::IntegerToFloat => (a as i32 as f32).to_bits(),
+                Self::StorePredicate => return result.cast::<u8>().write(a as u8),
+            });
+        }
+    }
+}
+
+impl Move {
+    #[inline]
+    unsafe fn run(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let shift = self
+                .shifts
+                .iter()
+                .map(|shift| shift.index.read().min(shift.highest).max(0) as isize * shift.stride)
+                .sum();
+            let [from, to] = [0, 1]
+                .map(|end| self.ends[end].offset(if end == self.shifted { shift } else { 0 }));
+            match (self.size, self.axes[1].size) {
+                (4, 1) => to.cast::<u32>().write(from.cast::<u32>().read()),
+                _ => copy_block(self.size, from, to, &self.axes[0], &self.axes[1]),
+            }
+        }
+    }
+}
