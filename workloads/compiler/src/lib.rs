@@ -1,1 +1,203 @@
-//! Turns a program into the plan that a TPU slice would run.
+//! Turns a program into the plan that a TPU slice would run, and says how much memory it takes.
+//!
+//! It models what XLA's TPU compiler does to a program, pass by pass (see [`Pass`]), without ever
+//! looking at values. The time that it takes grows with the ops, not with the devices.
+//!
+//! ```
+//! use tpusim_compiler::{Target, compile};
+//! use tpusim_ir::{BinaryOp, Builder, DType, TensorType};
+//!
+//! let mut builder = Builder::new("double");
+//! let x = builder.parameter(TensorType::new(DType::F32, &[10_000]));
+//! let sum = builder.binary(BinaryOp::Add, x, x);
+//! let module = builder.finish(&[sum]);
+//!
+//! let compiled = compile(&module, &Target::new(&"v5e-1".parse().unwrap()));
+//! assert_eq!(compiled.results[0].bytes.0, 40_960);
+//! assert!(compiled.memory.fits());
+//! ```
+
+mod compiled;
+mod copies;
+mod emit;
+mod flow;
+mod fuse;
+mod graph;
+mod layout;
+mod listing;
+mod memory;
+mod partition;
+mod price;
+mod schedule;
+mod sharding;
+
+use std::sync::Arc;
+
+pub use compiled::*;
+use itertools::{Itertools, izip};
+pub use layout::{complete_layout, default_layout, padded_bytes};
+pub use listing::{Line, ListedArray, Listing};
+pub use memory::xla_size;
+use tpusim_core::{Bytes, Generation, Hardware};
+use tpusim_ir::{Layout, Module, Port, Sharding, Value};
+
+/// What a program is compiled for. Plans name no devices, so any placement on the hardware will do.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub hardware: &'a Hardware,
+    /// Whether the compiler may choose the sharding of each parameter that states none; if not, it
+    /// is replicated. The last flag stands for the rest, and no flags mean that it may.
+    pub free_parameters: &'a [bool],
+    pub free_results: &'a [bool],
+}
+
+impl<'a> Target<'a> {
+    pub fn new(hardware: &'a Hardware) -> Self {
+        Self { hardware, free_parameters: &[], free_results: &[] }
+    }
+}
+
+/// The passes, in the order that they run.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Pass {
+    /// Gives every value a sharding.
+    Propagate,
+    /// Makes one device's program, with its collectives and layouts.
+    Partition,
+    /// Copies what cannot be overwritten in place.
+    Copies,
+    Fuse,
+    Schedule,
+    /// Finds each buffer's lifetime and memory.
+    Memory,
+}
+
+/// Compiles a module, which must have been verified.
+pub fn compile(module: &Module, target: &Target) -> Compiled {
+    run_passes(module, target, &mut |_, _| {})
+}
+
+/// Compiles a group of modules for one target. Beside each comes its text after `dump_after`.
+pub fn compile_group<'a>(
+    modules: impl IntoIterator<Item = &'a Module>,
+    target: &Target,
+    dump_after: Option<Pass>,
+) -> Vec<(Compiled, Option<String>)> {
+    let one = |module| {
+        let mut dump = None;
+        let compiled = run_passes(module, target, &mut |pass, text| {
+            if Some(pass) == dump_after {
+                dump = Some(text());
+            }
+        });
+        (compiled, dump)
+    };
+    modules.into_iter().map(one).collect()
+}
+
+/// Is told when a pass ends, and may ask for the program's text.
+type Observer<'a> = &'a mut dyn FnMut(Pass, &dyn Fn() -> String);
+
+fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
+    let (chip, generation) = (target.hardware.chip(), target.hardware.generation());
+    let listing = |graph: &graph::Graph| listing::Lister { graph, module, generation }.text();
+    let main = &module[module.main];
+
+    let flow = flow::Flow::new(module);
+    let shardings = sharding::propagate(module, &flow, target);
+    after(Pass::Propagate, &|| listing::with_shardings(module, &shardings));
+
+    let parameters =
+        place(module, &module.parameters, &main.parameters, &shardings.parameters, generation);
+    let results = place(module, &module.results, &main.results, &shardings.results, generation);
+    let ports = [&parameters[..], &results];
+    let partition::Partitioned { mut graph, mut unknowns, mut warnings } =
+        partition::partition(module, &flow, &shardings, target.hardware, ports);
+    after(Pass::Partition, &|| listing(&graph));
+
+    let aliases = copies::match_donations(module, &parameters, &results);
+    warnings.extend(unused_donations(module, &parameters, &aliases));
+    copies::insert_copies(&mut graph, &aliases, module.is_optimized);
+    after(Pass::Copies, &|| listing(&graph));
+
+    fuse::fuse(&mut graph, module.is_optimized);
+    after(Pass::Fuse, &|| listing(&graph));
+
+    schedule::schedule(&mut graph, chip, module.is_optimized, &mut unknowns);
+    after(Pass::Schedule, &|| listing(&graph));
+
+    let memory = memory::assign(&mut graph, module, chip, ports, &aliases);
+    after(Pass::Memory, &|| listing(&graph));
+
+    let emit::Emitted { plan, ops, cost, assumptions } = emit::emit(&graph, module, &unknowns);
+    let reserved = chip.hbm_reserved_per_device;
+    Compiled {
+        parameters,
+        results,
+        aliases,
+        plan,
+        unknowns,
+        ops,
+        memory,
+        cost,
+        warnings,
+        assumptions,
+        graph,
+        generation,
+        reserved,
+    }
+}
+
+fn place(
+    module: &Module,
+    ports: &[Port],
+    values: &[Value],
+    shardings: &[Option<Arc<Sharding>>],
+    generation: Generation,
+) -> Vec<Placed> {
+    let place = |(port, &value, sharding): (&Port, &Value, &Option<Arc<Sharding>>)| {
+        let ty = &module[value];
+        let tile = sharding
+            .as_ref()
+            .map_or_else(|| ty.clone(), |sharding| ty.with_dims(&sharding.tile_dims(&ty.dims)));
+        let asked = port.layout.as_ref().and_then(|text| text.parse::<Layout>().ok());
+        let layout = match asked
+            .or_else(|| module.layouts[value].as_deref().cloned())
+            .filter(|it| it.suits(ty.rank()))
+        {
+            Some(layout) => complete_layout(layout, &tile, generation),
+            None => default_layout(&tile, generation),
+        };
+        Placed {
+            sharding: sharding.clone(),
+            bytes: Bytes(layout.padded_bytes(&tile)),
+            tile,
+            layout,
+            memory: port.memory,
+        }
+    };
+    izip!(ports, values, shardings).map(place).collect()
+}
+
+fn unused_donations(
+    module: &Module,
+    parameters: &[Placed],
+    aliases: &[Option<usize>],
+) -> Option<String> {
+    let unused = izip!(&module.parameters, parameters, aliases)
+        .filter(|(port, _, alias)| port.donated && alias.is_none());
+    let unused = unused
+        .map(|(port, placed, _)| format!("{} {}", placed.tile, port.name).trim_end().to_owned())
+        .collect_vec();
+    let more = if unused.len() > 4 { ", ..." } else { "" };
+    (!unused.is_empty()).then(|| {
+        format!(
+            "{} donated arguments match no result, so their memory is not reused: {}{more}",
+            unused.len(),
+            unused.iter().take(4).format(", ")
+        )
+    })
+}

@@ -21,3 +21,11 @@ pub const ANNOTATIONS: &[&str] = &[
     "Pin",
     "Unpin",
 ];
+
+/// Whether a custom call or composite is one of CHLO's elementwise functions, such as `chlo.erf`.
+pub fn is_special_function(name: &str) -> bool {
+    const FUNCTIONS: &str = "acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf \
+        erf_inv erfc is_inf is_neg_inf is_pos_inf lgamma mulhi next_after polygamma sinh square tan zeta";
+    let function = name.strip_prefix("chlo.").or(name.strip_prefix("mhlo."));
+    function.is_some_and(|function| FUNCTIONS.split(' ').any(|known| known == function))
+}

@@ -124,7 +124,17 @@ impl Rule {
                     |dim: usize| if input[dim] == output[dim] { PassThrough } else { Blocked };
                 self.aligned(types, input, kind);
             }
-            "chlo.erf" | "mhlo.erf" | xla::COPY => self.aligned(types, input, |_| PassThrough),
+            "chlo.ragged_dot" if types.len() == 4 && input.len() == 2 => {
+                let einsum = match (&types[1].dims[..], &output[..]) {
+                    (&[_, k, n], &[_, columns]) if [k, n] == [input[1], columns] => "mk,gkn,g->mn",
+                    ([_, _, _], [_, _]) => "mk,gnk,g->mn",
+                    _ => "mk,mn,g->gkn",
+                };
+                *self = Self::einsum(einsum, "g", types).ok()?.0;
+            }
+            _ if name == xla::COPY || xla::is_special_function(name) => {
+                self.aligned(types, input, |_| PassThrough)
+            }
             _ if xla::ANNOTATIONS.contains(&name) => self.aligned(types, input, |_| PassThrough),
             _ => return None,
         }

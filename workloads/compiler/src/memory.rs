@@ -1,0 +1,294 @@
+//! How long each buffer lives, which stay on the chip, and the most HBM that a program holds.
+
+mod report;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use itertools::izip;
+use tpusim_core::{Bytes, ChipSpec};
+use tpusim_ir::{Module, SecondaryMap};
+
+pub use self::report::xla_size;
+use crate::graph::{ArrayId, BlockId, Class, ENTRY, Event, Graph, Role, Space};
+use crate::{Buffer, BufferKind, Memory, Placed};
+
+/// The most events that a buffer may stay on the chip for.
+const MAX_STAY: usize = 16;
+
+/// A buffer, and the first and last events of its block that it is held for. In a loop, one that is
+/// left for the next trip ends before it begins.
+#[derive(Clone, Copy)]
+struct Life {
+    buffer: ArrayId,
+    from: usize,
+    to: usize,
+    /// Only kernels that compute touch it.
+    is_private: bool,
+}
+
+impl Life {
+    fn covers(&self, event: usize) -> bool {
+        if self.from <= self.to {
+            (self.from..=self.to).contains(&event)
+        } else {
+            event <= self.to || event >= self.from
+        }
+    }
+}
+
+/// A block at its fullest, with the blocks inside it.
+#[derive(Clone, Default)]
+struct Peak {
+    bytes: u128,
+    host_bytes: u128,
+    buffers: Vec<ArrayId>,
+    inner: Option<BlockId>,
+}
+
+pub(crate) fn assign(
+    graph: &mut Graph,
+    module: &Module,
+    chip: &ChipSpec,
+    [parameters, results]: [&[Placed]; 2],
+    aliases: &[Option<usize>],
+) -> Memory {
+    let mut peaks = SecondaryMap::<BlockId, Peak>::new();
+    let mut uses = SecondaryMap::new();
+    uses.resize(graph.arrays.len());
+    for block in graph.blocks.keys().rev() {
+        let mut lives = lives(graph, block, aliases, &mut uses);
+        if !module.is_optimized {
+            keep_on_chip(graph, block, &lives, chip);
+        }
+        reuse_inputs(graph, block, &mut lives, &uses);
+        peaks[block] = peak(graph, block, &lives, &peaks);
+    }
+    let sum = |ports: &mut dyn Iterator<Item = &Placed>, on_host: bool| {
+        ports
+            .filter(|port| port.is_on_host() == on_host)
+            .map(|port| u128::from(port.bytes.0))
+            .sum::<u128>()
+    };
+    let [arguments, outputs, aliased, host_arguments] = [
+        sum(&mut parameters.iter(), false),
+        sum(&mut results.iter(), false),
+        sum(&mut aliases.iter().flatten().map(|&result| &results[result]), false),
+        sum(&mut parameters.iter(), true),
+    ];
+    // A result's buffer holds temporaries until the result is made.
+    let beyond_arguments = peaks[ENTRY].bytes.max(outputs - aliased);
+    let bytes = |count: u128| Bytes(count.try_into().unwrap_or(u64::MAX));
+    Memory {
+        arguments: bytes(arguments),
+        outputs: bytes(outputs),
+        aliased: bytes(aliased),
+        temporaries: bytes(beyond_arguments - (outputs - aliased)),
+        host: bytes(host_arguments + peaks[ENTRY].host_bytes),
+        peak: bytes(arguments + beyond_arguments),
+        limit: chip.usable_hbm(),
+        buffers: buffers_at_peak(graph, module, &peaks),
+    }
+}
+
+/// What one block does with a buffer.
+#[derive(Clone, Copy, Default)]
+struct Use {
+    /// Its place among the block's lives, if the block makes it.
+    life: Option<u32>,
+    last_read: usize,
+}
+
+fn lives(
+    graph: &Graph,
+    id: BlockId,
+    aliases: &[Option<usize>],
+    uses: &mut SecondaryMap<ArrayId, Use>,
+) -> Vec<Life> {
+    let (block, mut lives) = (&graph.blocks[id], Vec::<Life>::new());
+    let buffer = |array: ArrayId| graph.arrays[array].buffer;
+    let is_own = |buffer: ArrayId| {
+        graph.arrays[buffer].block == id && graph.arrays[buffer].producer.is_some()
+    };
+    let mut starts = vec![0; block.kernels.len()];
+    for (position, &event) in block.order.iter().enumerate() {
+        if let Event::Run(index) = event {
+            starts[index] = position;
+        }
+    }
+    // The program's own order meets each buffer where it is made.
+    for (kernel, &from) in izip!(&block.kernels, &starts) {
+        for buffer in
+            kernel.writes.iter().map(|write| buffer(write.0)).filter(|&buffer| is_own(buffer))
+        {
+            if uses[buffer].life.is_none() {
+                uses[buffer].life = Some(lives.len() as u32);
+                lives.push(Life { buffer, from, to: from, is_private: true });
+            }
+        }
+    }
+    for (position, &(Event::Run(index) | Event::Wait(index))) in block.order.iter().enumerate() {
+        let kernel = &block.kernels[index];
+        for buffer in kernel.reads.iter().chain(&kernel.writes).map(|touched| buffer(touched.0)) {
+            uses[buffer].last_read = position;
+            if let Some(life) =
+                uses[buffer].life.filter(|_| is_own(buffer)).map(|life| &mut lives[life as usize])
+            {
+                life.is_private &= !matches!(kernel.class, Class::Transfer | Class::Control);
+                life.to =
+                    if position < life.from || life.to >= life.from { position } else { life.to };
+            }
+        }
+    }
+    let mut donor = vec![None; block.results.len()];
+    izip!(&block.parameters, aliases).for_each(|(&parameter, alias)| {
+        alias.iter().filter(|_| id == ENTRY).for_each(|&result| donor[result] = Some(parameter))
+    });
+    for (index, &result) in
+        block.results.iter().enumerate().filter(|(_, result)| is_own(buffer(**result)))
+    {
+        let Some(life) = uses[buffer(result)].life.map(|life| &mut lives[life as usize]) else {
+            continue;
+        };
+        // The result is made in memory that is counted elsewhere, unless that is still in use.
+        let has_home = match block.parameters.get(index) {
+            _ if id == ENTRY => donor[index].is_some(),
+            Some(&parameter) => uses[parameter].last_read <= life.from,
+            None => true,
+        };
+        (life.to, life.is_private) = (block.order.len(), false);
+        life.from = if has_home { life.to } else { life.from };
+    }
+    lives
+}
+
+/// First come, first served, in the half of VMEM that kernels do not need for their windows.
+fn keep_on_chip(graph: &mut Graph, id: BlockId, lives: &[Life], chip: &ChipSpec) {
+    let mut room = chip.vmem_per_core.0 / 2 * u64::from(chip.cores_per_device()) + chip.cmem.0;
+    let mut residents = BinaryHeap::new();
+    let block = &graph.blocks[id];
+    let is_loop = |event: &Event| matches!(*event, Event::Run(index) if block.kernels[index].class == Class::Control);
+    let brief = lives
+        .iter()
+        .filter(|life| life.is_private && (life.from..=life.from + MAX_STAY).contains(&life.to));
+    let mut brief: Vec<_> =
+        brief.filter(|life| !block.order[life.from..life.to].iter().any(is_loop)).collect();
+    brief.sort_by_key(|life| life.from);
+    for life in brief {
+        while let Some(&Reverse((_, bytes))) =
+            residents.peek().filter(|it: &&Reverse<(usize, u64)>| it.0.0 < life.from)
+        {
+            room += bytes;
+            residents.pop();
+        }
+        let array = &mut graph.arrays[life.buffer];
+        if array.space == Space::Hbm && array.bytes <= room {
+            room -= array.bytes;
+            array.space = Space::OnChip;
+            residents.push(Reverse((life.to, array.bytes)));
+        }
+    }
+}
+
+/// A kernel writes over an input of the same type that it is the last to read, unless that input
+/// is a matmul's own operand.
+fn reuse_inputs(graph: &Graph, id: BlockId, lives: &mut [Life], uses: &SecondaryMap<ArrayId, Use>) {
+    let block = &graph.blocks[id];
+    let life_of = |array: ArrayId| {
+        let buffer = graph.arrays[array].buffer;
+        uses[buffer].life.filter(|_| graph.arrays[buffer].block == id).map(|life| life as usize)
+    };
+    for (position, event) in block.order.iter().enumerate() {
+        let &Event::Run(index) = event else { continue };
+        let kernel = &block.kernels[index];
+        if kernel.class != Class::Loop || kernel.writes.len() * kernel.reads.len() > 256 {
+            continue;
+        }
+        for &(output, _) in &kernel.writes {
+            let is_new = life_of(output).is_some_and(|life| lives[life].from == position);
+            let alike = kernel
+                .reads
+                .iter()
+                .filter(|read| is_new && graph.arrays[read.0].ty == graph.arrays[output].ty);
+            let dying = alike
+                .filter_map(|read| life_of(read.0))
+                .find(|&life| lives[life].to == position && lives[life].from < position);
+            dying.into_iter().for_each(|life| lives[life].to -= 1);
+        }
+    }
+}
+
+fn peak(graph: &Graph, id: BlockId, lives: &[Life], peaks: &SecondaryMap<BlockId, Peak>) -> Peak {
+    let block = &graph.blocks[id];
+    let mut changes = vec![[0i128; 2]; block.order.len() + 2];
+    for life in lives {
+        let array = &graph.arrays[life.buffer];
+        let (memory, bytes) = (usize::from(array.space == Space::Host), i128::from(array.bytes));
+        if array.space != Space::OnChip {
+            changes[life.from][memory] += bytes;
+            changes[life.to + 1][memory] -= bytes;
+            changes[0][memory] += if life.to < life.from { bytes } else { 0 };
+        }
+    }
+    let (mut peak, mut held, mut fullest) = (Peak::default(), [0; 2], 0);
+    for (position, (event, change)) in izip!(&block.order, changes).enumerate() {
+        held = [held[0] + change[0], held[1] + change[1]];
+        let inside = match *event {
+            Event::Run(index) => graph.nodes[block.kernels[index].hero].blocks(),
+            Event::Wait(_) => &[],
+        };
+        let inner = inside.iter().copied().max_by_key(|&inner| peaks[inner].bytes);
+        let [bytes, host_bytes] =
+            inner.map_or([0; 2], |inner| [peaks[inner].bytes, peaks[inner].host_bytes]);
+        peak.host_bytes = peak.host_bytes.max(held[1] as u128 + host_bytes);
+        if held[0] as u128 + bytes > peak.bytes {
+            (peak.bytes, peak.inner, fullest) = (held[0] as u128 + bytes, inner, position);
+        }
+    }
+    let buffers = lives.iter().filter(|life| life.covers(fullest)).map(|life| life.buffer);
+    Peak { buffers: buffers.collect(), ..peak }
+}
+
+fn buffers_at_peak(
+    graph: &Graph,
+    module: &Module,
+    peaks: &SecondaryMap<BlockId, Peak>,
+) -> Vec<Buffer> {
+    let entry = &graph.blocks[ENTRY];
+    let mut outputs: Vec<_> =
+        entry.results.iter().map(|&result| graph.arrays[result].buffer).collect();
+    outputs.sort_unstable();
+    let arguments = entry
+        .parameters
+        .iter()
+        .enumerate()
+        .map(|(index, &array)| (array, BufferKind::Argument(index)));
+    let held = std::iter::successors(Some(ENTRY), |&block| peaks[block].inner)
+        .flat_map(|block| &peaks[block].buffers);
+    let kind = |array| {
+        if outputs.binary_search(array).is_ok() {
+            BufferKind::Output
+        } else {
+            BufferKind::Temporary
+        }
+    };
+    let describe = |(id, kind): (ArrayId, BufferKind)| {
+        let array = &graph.arrays[id];
+        let node = array.producer.map(|node| &graph.nodes[node]);
+        let op = node.and_then(|node| node.fusion.or(node.op));
+        (array.space == Space::Hbm && array.bytes > 0).then(|| Buffer {
+            ty: array.ty.clone(),
+            layout: array.layout.clone(),
+            bytes: Bytes(array.bytes),
+            unpadded: Bytes(array.unpadded_bytes()),
+            kind,
+            is_received: node.is_some_and(|node| matches!(node.role, Role::Transfer(_))),
+            location: op.map(|op| module[op].location).unwrap_or_default(),
+            op,
+        })
+    };
+    let mut buffers: Vec<_> =
+        arguments.chain(held.map(|array| (*array, kind(array)))).filter_map(describe).collect();
+    buffers.sort_by_key(|buffer| Reverse(buffer.bytes));
+    buffers
+}

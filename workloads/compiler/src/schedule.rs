@@ -1,0 +1,153 @@
+//! Orders each block's kernels so that transfers run beside compute.
+//!
+//! A *fetch* (a gather, or a copy from the host) makes a large buffer, so it starts as late as it
+//! can and still be hidden. Any other transfer starts at once, and its users wait their turn behind
+//! other work. In a loop, a fetch that cannot be hidden moves into the trip before, and the users
+//! of a transfer that ends late move into the trip after. The times here are rough and only decide
+//! the order: the machine says what stays exposed.
+
+mod fetch;
+mod list;
+
+use smallvec::SmallVec;
+use tpusim_core::{ChipSpec, Count, Transfer};
+use tpusim_ir::SecondaryMap;
+
+use crate::graph::{ArrayId, BlockId, Class, Event, Graph, Kernel, Movement, Role};
+use crate::{Unknown, UnknownKind};
+
+/// One kernel as the scheduler sees it.
+#[derive(Default)]
+struct Task {
+    seconds: f64,
+    producers: SmallVec<[usize; 4]>,
+    users: SmallVec<[usize; 4]>,
+    /// For a fetch, or a light kernel that serves only fetches: how much of the block's compute is
+    /// done when it should start.
+    due: Option<f64>,
+    /// It depends on nothing that the block computes or carries, scalars aside.
+    is_invariant: bool,
+    /// It runs one trip before its users.
+    is_early: bool,
+}
+
+/// Also assumes the slowest arm of each branch.
+pub(crate) fn schedule(
+    graph: &mut Graph,
+    chip: &ChipSpec,
+    is_optimized: bool,
+    unknowns: &mut [Unknown],
+) {
+    let mut seconds = SecondaryMap::<BlockId, f64>::new();
+    let mut writers = SecondaryMap::<ArrayId, usize>::new();
+    for id in graph.blocks.keys().rev() {
+        let kernels = &graph.blocks[id].kernels;
+        let has_transfers = kernels.iter().any(|kernel| kernel.class == Class::Transfer);
+        if !has_transfers && graph.blocks.len() == 1 {
+            graph.blocks[id].order = (0..kernels.len()).map(Event::Run).collect();
+            continue;
+        }
+        let mut tasks: Vec<Task> = Vec::with_capacity(kernels.len());
+        for (index, kernel) in kernels.iter().enumerate() {
+            let mut task = Task {
+                seconds: estimate(graph, kernel, chip, &seconds, unknowns),
+                ..Task::default()
+            };
+            let made_here = |array: &ArrayId| {
+                graph.arrays[*array].block == id && graph.arrays[*array].producer.is_some()
+            };
+            task.producers.extend(
+                kernel
+                    .reads
+                    .iter()
+                    .map(|read| read.0)
+                    .filter(made_here)
+                    .map(|array| writers[array]),
+            );
+            task.producers.sort_unstable();
+            task.producers.dedup();
+            task.producers.iter().for_each(|&producer| tasks[producer].users.push(index));
+            kernel.writes.iter().for_each(|write| writers[write.0] = index);
+            tasks.push(task);
+        }
+        seconds[id] = tasks
+            .iter()
+            .zip(kernels)
+            .filter(|(_, it)| it.class != Class::Transfer)
+            .map(|(task, _)| task.seconds)
+            .sum();
+        graph.blocks[id].order = if is_optimized || !has_transfers {
+            as_written(kernels, &tasks)
+        } else {
+            fetch::set_deadlines(graph, id, &mut tasks, chip);
+            list::order(graph, id, &tasks)
+        };
+    }
+}
+
+/// Each transfer starts where it stands, and is waited for by its first user.
+fn as_written(kernels: &[Kernel], tasks: &[Task]) -> Vec<Event> {
+    let is_transfer = |&index: &usize| kernels[index].class == Class::Transfer;
+    let mut order = Vec::with_capacity(tasks.len());
+    for (index, task) in tasks.iter().enumerate() {
+        let awaited = task.producers.iter().copied().filter(is_transfer);
+        order
+            .extend(awaited.filter(|&producer| tasks[producer].users[0] == index).map(Event::Wait));
+        order.push(Event::Run(index));
+    }
+    order.extend(
+        (0..tasks.len())
+            .filter(is_transfer)
+            .filter(|&index| tasks[index].users.is_empty())
+            .map(Event::Wait),
+    );
+    order
+}
+
+fn estimate(
+    graph: &Graph,
+    kernel: &Kernel,
+    chip: &ChipSpec,
+    blocks: &SecondaryMap<BlockId, f64>,
+    unknowns: &mut [Unknown],
+) -> f64 {
+    match &graph.nodes[kernel.hero].role {
+        Role::Transfer(movement) => transfer_seconds(movement, chip),
+        Role::Loop { body, trips: Count::Fixed(trips) } => blocks[*body] * *trips as f64,
+        Role::Loop { body, .. } => blocks[*body],
+        Role::Branch { arms, selector } => {
+            let slowest = (0..arms.len())
+                .max_by(|&a, &b| blocks[arms[a]].total_cmp(&blocks[arms[b]]))
+                .unwrap_or(0);
+            let unknown = &mut unknowns[selector.0 as usize];
+            (unknown.kind, unknown.assumed) = (UnknownKind::Branch, slowest as u64);
+            blocks[arms[slowest]]
+        }
+        _ if kernel.class == Class::Free => 0.0,
+        _ => graph.work(kernel).seconds(chip),
+    }
+}
+
+/// Errs on the slow side, which costs a little memory rather than time.
+fn transfer_seconds(movement: &Movement, chip: &ChipSpec) -> f64 {
+    let size = match &movement.transfer {
+        Transfer::ToHost(bytes) | Transfer::FromHost(bytes) => {
+            return 1.2 * bytes.0 as f64 / chip.pcie_bandwidth.0 + chip.pcie_latency.seconds();
+        }
+        Transfer::Collective { groups, .. } => f64::from(groups.size()),
+        _ => 2.0,
+    };
+    if movement.route.crosses_slices {
+        return 1.2 * movement.sent_bytes / chip.dcn_bandwidth.0
+            + size * chip.dcn_latency.seconds();
+    }
+    // Larger groups span more axes of the torus, and so use more links.
+    let links = (size.log2() / 2.5).max(1.0);
+    movement.sent_bytes / (links * chip.link_bandwidth.0)
+        + 4.0 * size.sqrt() * chip.hop_latency.seconds()
+}
+
+/// Whether a kernel is cheap enough to move along with a transfer.
+fn is_light(kernel: &Kernel) -> bool {
+    matches!(kernel.class, Class::Free | Class::Loop | Class::Transfer)
+}

@@ -1,0 +1,362 @@
+//! Turns a module into slots and the ties between them, and reads the answer back.
+
+use std::sync::Arc;
+
+use itertools::{Itertools, chain, izip};
+use rustc_hash::FxHashMap;
+use smallvec::smallvec;
+use tpusim_ir::{
+    ManualComputation, Module, OpId, OpKind, Port, RegionId, Rule, SecondaryMap, Sharding, Value,
+};
+
+use super::solver::{Dimension, Slot, Solver, Tie, TieKind};
+use super::{AtomSet, Atoms, Axes, Split};
+use crate::Target;
+use crate::flow::Flow;
+
+/// How every value is cut.
+#[derive(Default)]
+pub(crate) struct Shardings {
+    solver: Solver,
+    slots: SecondaryMap<Value, Option<u32>>,
+    /// For a manual computation's parameter or a result of its body, the slot on the far side.
+    boundaries: FxHashMap<(OpId, usize), u32>,
+    /// `None` is replication.
+    pub parameters: Vec<Option<Arc<Sharding>>>,
+    pub results: Vec<Option<Arc<Sharding>>>,
+    pub result_splits: Vec<Split>,
+}
+
+impl Shardings {
+    pub fn atoms(&self) -> &Atoms {
+        &self.solver.atoms
+    }
+
+    /// Inside a manual computation, this leaves out the manual axes.
+    pub fn of(&self, value: Value) -> Split {
+        self.slots[value].map_or_else(Split::default, |slot| self.split(slot))
+    }
+
+    /// What a manual computation wants of its `index`th operand or, counting on, its body's result.
+    pub fn boundary(&self, op: OpId, index: usize) -> Split {
+        self.boundaries.get(&(op, index)).map_or_else(Split::default, |&slot| self.split(slot))
+    }
+
+    fn split(&self, slot: u32) -> Split {
+        let slot = &self.solver.slots[slot as usize];
+        let dims = if slot.used == 0 { &[] } else { &self.solver.dims[slot.dims.clone()] };
+        Split::new(dims.iter().map(|dim| dim.axes), slot.unreduced)
+    }
+}
+
+pub(crate) fn propagate(module: &Module, flow: &Flow, target: &Target) -> Shardings {
+    let stated =
+        |ports: &[Port]| ports.iter().map(|port| port.sharding.as_ref().map(closed)).collect();
+    let (parameters, results) = (stated(&module.parameters), stated(&module.results));
+    let result_splits = vec![Split::default(); module.results.len()];
+    let shardings = Shardings { parameters, results, result_splits, ..Shardings::default() };
+    if module.partition_count == 1 || module.is_optimized {
+        return shardings;
+    }
+    let mut builder = Ties {
+        module,
+        flow,
+        shardings,
+        ties: Vec::with_capacity(module.ops.len()),
+        groups: FxHashMap::default(),
+        group_slots: FxHashMap::default(),
+        requests: Vec::new(),
+        postponed: Vec::new(),
+    };
+    builder.run(target);
+    builder.shardings
+}
+
+fn closed(sharding: &Arc<Sharding>) -> Arc<Sharding> {
+    if sharding.replicated.is_empty()
+        && sharding.dims.iter().all(|dim| !dim.open && dim.priority.is_none())
+    {
+        return sharding.clone();
+    }
+    let mut closed = Sharding { replicated: Vec::new(), ..Sharding::clone(sharding) };
+    closed.dims.iter_mut().for_each(|dim| (dim.open, dim.priority) = (false, None));
+    closed.into()
+}
+
+struct Ties<'a> {
+    module: &'a Module,
+    flow: &'a Flow,
+    shardings: Shardings,
+    ties: Vec<Tie>,
+    groups: FxHashMap<Value, i64>,
+    group_slots: FxHashMap<i64, u32>,
+    /// What constraints and manual computations ask of their operands.
+    requests: Vec<(Value, &'a Sharding)>,
+    /// Dimensions that wait for their priority's turn: the priority, the slot and the index.
+    postponed: Vec<(u32, u32, usize, Dimension)>,
+}
+
+impl<'a> Ties<'a> {
+    fn run(&mut self, target: &Target) {
+        let (module, main) = (self.module, &self.module[self.module.main]);
+        for op in module.ops.values() {
+            if let OpKind::ShardingGroup { id } = op.kind {
+                self.groups.insert(self.flow.source(op.operands[0]), id);
+            }
+        }
+        let mut parameters = Vec::with_capacity(main.parameters.len());
+        for (index, (port, &value)) in izip!(&module.parameters, &main.parameters).enumerate() {
+            let slot = self.define(value);
+            self.annotate_port(slot, port, is_free(target.free_parameters, index));
+            parameters.push(slot);
+        }
+        self.region(module.main);
+        let mut results = Vec::with_capacity(main.results.len());
+        for (index, (port, &value)) in izip!(&module.results, &main.results).enumerate() {
+            let slot = self.new_slot(value);
+            self.annotate_port(slot, port, is_free(target.free_results, index));
+            self.edge(TieKind::Result, &[value], slot);
+            results.push(slot);
+        }
+        self.grant_requests();
+        self.solve();
+        self.shardings.parameters = self.settle(&module.parameters, &main.parameters, &parameters);
+        self.shardings.results = self.settle(&module.results, &main.results, &results);
+        self.shardings.result_splits =
+            results.iter().map(|&slot| self.shardings.split(slot)).collect();
+    }
+
+    fn solve(&mut self) {
+        let solver = &mut self.shardings.solver;
+        solver.solve(&self.ties);
+        self.postponed.sort_by_key(|entry| entry.0);
+        for turn in self.postponed.chunk_by(|a, b| a.0 == b.0) {
+            for &(_, slot, index, dim) in turn {
+                solver.dims[index] = dim;
+                solver.slots[slot as usize].used |= dim.axes.set();
+            }
+            solver.solve(&self.ties);
+        }
+    }
+
+    /// Fixes the shardings of ports. One that the user closed is reported back as it came.
+    fn settle(
+        &mut self,
+        ports: &[Port],
+        values: &[Value],
+        slots: &[u32],
+    ) -> Vec<Option<Arc<Sharding>>> {
+        let settle = |(port, &value, &slot): (&Port, &Value, &u32)| match &port.sharding {
+            Some(stated) if stated.dims.iter().all(|dim| !dim.open) => Some(closed(stated)),
+            _ => {
+                let dims = &self.module[value].dims;
+                let sharding = self.shardings.atoms().export(&self.shardings.split(slot), dims);
+                self.clear(slot);
+                sharding.iter().for_each(|sharding| self.annotate(slot, sharding, 0));
+                sharding.map(Arc::new)
+            }
+        };
+        izip!(ports, values, slots).map(settle).collect()
+    }
+
+    fn region(&mut self, region: RegionId) {
+        let module = self.module;
+        for &id in &module[region].ops {
+            let op = &module[id];
+            match &op.kind {
+                OpKind::Composite(_) if self.flow.is_inlined(id) => self.region(op.regions[0]),
+                _ if op.results.first().is_none_or(|&result| self.flow.is_constant(result))
+                    && op.regions.is_empty() => {}
+                OpKind::While | OpKind::Case | OpKind::OptimizationBarrier => self.control_flow(id),
+                OpKind::ManualComputation(manual) => self.manual(id, manual),
+                _ => self.op(id),
+            }
+        }
+    }
+
+    fn op(&mut self, id: OpId) {
+        let op = &self.module[id];
+        for &result in &op.results {
+            let slot = self.define(result);
+            if let OpKind::ShardingConstraint(sharding) = &op.kind {
+                self.annotate(slot, sharding, 0);
+                self.requests.push((self.flow.source(op.operands[0]), sharding));
+            }
+        }
+        let is_array = |&value: &Value| self.module[value].rank() > 0;
+        if !op.operands.iter().any(is_array) {
+            return;
+        }
+        let Some(rule) = Rule::of(self.module, id) else { return };
+        let kind = match &op.kind {
+            kind if kind.is_elementwise() => TieKind::Elementwise,
+            OpKind::ShardingConstraint(_) => TieKind::Elementwise,
+            OpKind::Reshape | OpKind::Transpose { .. } => TieKind::PassThrough,
+            OpKind::CustomCall(call) if call.target.starts_with("MoveTo") => TieKind::PassThrough,
+            OpKind::DynamicSlice | OpKind::DynamicUpdateSlice => TieKind::DynamicSlice,
+            OpKind::BroadcastInDim { .. } => TieKind::Broadcast,
+            _ => TieKind::Other,
+        };
+        let is_contested =
+            op.operands.iter().any(|value| is_array(value) && self.flow.is_shared(*value));
+        let slots = chain(&op.operands, &op.results).map(|&value| self.slot(value));
+        let slots = izip!(slots, chain(&op.operands, &op.results))
+            .map(|(slot, value)| slot.filter(|_| is_array(value)));
+        self.ties.push(Tie { rule, slots: slots.collect(), kind, is_contested });
+    }
+
+    /// A loop's parameters and results are one slot, fed by its operand and by its body.
+    fn control_flow(&mut self, id: OpId) {
+        let (module, op) = (self.module, &self.module[id]);
+        let slots = op.results.iter().map(|&result| self.define(result)).collect_vec();
+        for &region in &op.regions {
+            for (&parameter, &slot) in izip!(&module[region].parameters, &slots) {
+                self.shardings.slots[parameter] = Some(slot);
+            }
+            self.region(region);
+        }
+        for (index, &slot) in slots.iter().enumerate() {
+            let from = |region: &RegionId| module[*region].results[index];
+            let sources = match op.kind {
+                OpKind::While => vec![op.operands[index], from(&op.regions[1])],
+                OpKind::Case => op.regions.iter().map(from).collect(),
+                _ => vec![op.operands[index]],
+            };
+            self.edge(TieKind::PassThrough, &sources, slot);
+        }
+    }
+
+    fn manual(&mut self, id: OpId, manual: &'a ManualComputation) {
+        let (op, body) = (&self.module[id], &self.module[self.module[id].regions[0]]);
+        for (index, sharding) in manual.in_shardings.iter().enumerate() {
+            let (outer, inner) =
+                (self.new_slot(op.operands[index]), self.define(body.parameters[index]));
+            self.shardings.boundaries.insert((id, index), outer);
+            self.requests.push((self.flow.source(op.operands[index]), sharding));
+            self.edge(TieKind::PassThrough, &[op.operands[index]], outer);
+            self.mirror(outer, inner, sharding, manual);
+        }
+        self.region(op.regions[0]);
+        for (index, sharding) in manual.out_shardings.iter().enumerate() {
+            let (outer, inner) =
+                (self.define(op.results[index]), self.new_slot(body.results[index]));
+            self.shardings.boundaries.insert((id, op.operands.len() + index), inner);
+            self.edge(TieKind::PassThrough, &[body.results[index]], inner);
+            self.mirror(outer, inner, sharding, manual);
+        }
+    }
+
+    fn mirror(&mut self, outer: u32, inner: u32, sharding: &Sharding, manual: &ManualComputation) {
+        let mesh = &sharding.mesh;
+        let axes = manual.manual_axes.iter().filter(|&&axis| axis < mesh.axes.len());
+        let axes = axes.map(|&axis| mesh.axis(axis)).collect_vec();
+        let manual = self.shardings.solver.atoms.import(mesh, &axes).set();
+        self.annotate(outer, sharding, 0);
+        self.annotate(inner, sharding, manual);
+        self.shardings.solver.slots[outer as usize].banned |= manual;
+        let (rule, slots) = (Rule::identity(&[], 2), smallvec![Some(outer), Some(inner)]);
+        self.ties.push(Tie { rule, slots, kind: TieKind::Manual(manual), is_contested: false });
+    }
+
+    fn edge(&mut self, kind: TieKind, sources: &[Value], target: u32) {
+        let dims = &self.module[sources[0]].dims;
+        if !dims.is_empty() {
+            let slots =
+                sources.iter().map(|&source| self.slot(source)).chain([Some(target)]).collect();
+            let rule = Rule::identity(dims, sources.len() + 1);
+            self.ties.push(Tie { rule, slots, kind, is_contested: false });
+        }
+    }
+
+    /// A value with no sharding of its own takes a closed one that all who ask agree on.
+    fn grant_requests(&mut self) {
+        let mut requests = std::mem::take(&mut self.requests);
+        requests.sort_by_key(|request| request.0);
+        for asked in requests.chunk_by(|a, b| a.0 == b.0) {
+            let (value, sharding) = asked[0];
+            let producer = self.flow.definition(value).map(|op| &self.module[op].kind);
+            let is_edge = match producer {
+                Some(kind) => {
+                    matches!(kind, OpKind::While | OpKind::Case | OpKind::OptimizationBarrier)
+                }
+                None => !self.module[self.module.main].parameters.contains(&value),
+            };
+            if let Some(slot) = self.slot(value)
+                && !self.shardings.solver.slots[slot as usize].is_annotated
+                && (!is_edge || !sharding.unreduced.is_empty())
+                && sharding.dims.iter().all(|dim| !dim.open)
+                && asked[1..].iter().all(|other| other.1 == sharding)
+            {
+                self.annotate(slot, sharding, 0);
+            }
+        }
+    }
+
+    fn slot(&self, value: Value) -> Option<u32> {
+        self.shardings.slots[self.flow.source(value)]
+    }
+
+    fn new_slot(&mut self, like: Value) -> u32 {
+        let Solver { slots, dims, .. } = &mut self.shardings.solver;
+        let range = dims.len()..dims.len() + self.module[like].rank();
+        dims.resize(range.end, Dimension::default());
+        slots.push(Slot { dims: range, used: 0, banned: 0, unreduced: 0, is_annotated: false });
+        slots.len() as u32 - 1
+    }
+
+    fn define(&mut self, value: Value) -> u32 {
+        let mut slot = self.new_slot(value);
+        if let Some(&group) = self.groups.get(&value) {
+            let first = *self.group_slots.entry(group).or_insert(slot);
+            if self.shardings.solver.slots[first as usize].dims.len() == self.module[value].rank() {
+                slot = first;
+            }
+        }
+        self.shardings.slots[value] = Some(slot);
+        if let Some(sharding) = &self.module.shardings[value] {
+            self.annotate(slot, sharding, 0);
+        }
+        slot
+    }
+
+    fn annotate_port(&mut self, slot: u32, port: &Port, is_free: bool) {
+        match &port.sharding {
+            Some(sharding) => self.annotate(slot, sharding, 0),
+            None if is_free => {}
+            None => self.clear(slot),
+        }
+    }
+
+    /// Makes the slot replicated for good.
+    fn clear(&mut self, slot: u32) {
+        let Solver { slots, dims, .. } = &mut self.shardings.solver;
+        let slot = &mut slots[slot as usize];
+        dims[slot.dims.clone()].fill(Dimension { axes: Axes::default(), is_closed: true });
+        (slot.used, slot.unreduced, slot.is_annotated) = (0, 0, true);
+    }
+
+    /// Sets a slot to `sharding` less the atoms in `hidden`.
+    fn annotate(&mut self, id: u32, sharding: &Sharding, hidden: AtomSet) {
+        let Solver { atoms, slots, dims, .. } = &mut self.shardings.solver;
+        let slot = &mut slots[id as usize];
+        let mut import = |axes| atoms.import(&sharding.mesh, axes).only(!hidden);
+        (slot.used, slot.is_annotated) = (0, true);
+        slot.unreduced = import(&sharding.unreduced).set();
+        slot.banned = import(&sharding.replicated).set() | slot.unreduced | hidden;
+        for (index, stated) in izip!(slot.dims.clone(), &sharding.dims) {
+            let axes = import(&stated.axes).only(!slot.used);
+            dims[index] = Dimension { axes, is_closed: !stated.open };
+            if let Some(priority @ 1..) = stated.priority {
+                self.postponed.push((priority, id, index, dims[index]));
+                dims[index] = Dimension { axes: Axes::default(), is_closed: true };
+                slot.banned |= axes.set();
+            } else {
+                slot.used |= axes.set();
+            }
+        }
+    }
+}
+
+fn is_free(flags: &[bool], index: usize) -> bool {
+    *flags.get(index).or(flags.last()).unwrap_or(&true)
+}
