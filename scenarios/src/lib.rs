@@ -5,7 +5,9 @@
 
 mod benchmark;
 mod describe;
+mod exec;
 mod hardware;
+mod hosts;
 mod problem;
 mod reader;
 mod scenario;
@@ -14,7 +16,9 @@ mod sweep;
 mod table;
 
 pub use describe::{Description, describe_catalogue, describe_slice};
+pub use exec::{Ended, Exec};
 pub use hardware::{read_faults, read_hardware};
+pub use hosts::{Startup, read_hosts};
 pub use problem::{Origin, Problems};
 pub use reader::Reader;
 pub use scenario::{Machines, Scenario};

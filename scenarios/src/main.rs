@@ -1,11 +1,14 @@
 //! The `tpusim` command. It exits with 0 when done, 1 when a workload does not fit, 2 on bad input.
 
 use std::io::{ErrorKind, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use tpusim::{Machines, Origin, Problems, Reader, Scenario, Settings, SweepTable, Value};
+use tpusim::{
+    Ended, Exec, Machines, Origin, Problems, Reader, Scenario, Settings, Startup, SweepTable, Value,
+};
 use tpusim_core::Fault;
 
 /// What `tpusim run` runs when it is given no file.
@@ -25,6 +28,8 @@ struct Cli {
 enum Command {
     /// Runs a scenario and prints its predicted time
     Run(Run),
+    /// Runs a command whose JAX sees a slice, then prints what its programs would take there
+    Exec(Box<ExecArguments>),
     /// Runs many scenarios on all cores: the rows of a CSV file, or a TOML [sweep] grid
     Sweep(Sweep),
     /// Lists the generations and their slices, or one slice's chips, hosts, links and devices
@@ -59,6 +64,17 @@ struct Run {
 }
 
 #[derive(Args)]
+struct ExecArguments {
+    #[command(flatten)]
+    exec: Exec,
+    /// Writes the run record to this file, also when the command fails
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Args)]
 struct Sweep {
     /// A CSV file with one scenario a row, or a .toml scenario with a [sweep] table
     file: PathBuf,
@@ -73,6 +89,15 @@ struct Sweep {
 struct Describe {
     /// A slice, such as v5e-8 or v5p:4x4x8
     slice: Option<String>,
+    /// Shows the graph by which the slice's hosts start it, and its timeline
+    #[arg(long, requires = "slice")]
+    boot: bool,
+    /// Adds a fault to the start, such as kind=host_down,host=1
+    #[arg(long, requires = "boot")]
+    fault: Vec<Fault>,
+    /// Writes TensorFlow's TopologyProto for the slice to this file
+    #[arg(long, value_name = "FILE", requires = "slice")]
+    topology_proto: Option<PathBuf>,
     #[command(flatten)]
     shared: Shared,
 }
@@ -81,6 +106,7 @@ fn main() -> ExitCode {
     let Cli { command, shared } = Cli::parse();
     let result = match command.unwrap_or(Command::Run(Run { shared, ..Run::default() })) {
         Command::Run(arguments) => run(arguments),
+        Command::Exec(arguments) => exec(*arguments),
         Command::Sweep(arguments) => sweep(arguments),
         Command::Describe(arguments) => describe(arguments),
     };
@@ -106,6 +132,38 @@ fn run(Run { file, slice, fault, record: record_path, shared }: Run) -> Result<E
     let stored = record_path.map_or(Ok(()), |path| store(&record, &path, file.as_deref()));
     print(&if shared.json { record.to_json() } else { record.summary() })?;
     stored.map(|()| ExitCode::from(u8::from(!record.fits())))
+}
+
+fn exec(ExecArguments { exec, record: path, shared }: ExecArguments) -> Result<ExitCode, Problems> {
+    if let Some(answer) = exec.answer(&shared.set)? {
+        return print(&answer).map(|()| ExitCode::SUCCESS);
+    }
+    // The command may run for hours, so find out now whether its record can be kept.
+    if let Some(folder) =
+        path.as_ref().map(|path| path.with_file_name(".")).filter(|it| !it.is_dir())
+    {
+        return Err(Problems::at(
+            Origin::Option("--record"),
+            format!("there is no folder {}", folder.display()),
+        ));
+    }
+    let Ended { status, record, used_tpu } = exec.run(&shared.set, shared.json)?;
+    let stored = path.map_or(Ok(()), |path| store(&record, &path, None));
+    if shared.json {
+        print(&record.to_json())?;
+    }
+    if !used_tpu {
+        eprintln!(
+            "tpusim: the command never used the TPU: it did not start JAX, or chose another backend"
+        );
+    } else if !shared.json {
+        eprint!("\n{}", record.summary());
+    }
+    stored.and(exec.store_measurements(&record))?;
+    if let Some(signal) = status.signal() {
+        signal_hook::low_level::emulate_default_handler(signal).map_err(Problems::new)?;
+    }
+    Ok(ExitCode::from(status.code().unwrap_or(1) as u8))
 }
 
 fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Problems> {
@@ -134,7 +192,8 @@ fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Prob
     }
 }
 
-fn describe(Describe { slice, shared }: Describe) -> Result<ExitCode, Problems> {
+fn describe(arguments: Describe) -> Result<ExitCode, Problems> {
+    let Describe { slice, boot, fault, topology_proto, shared } = arguments;
     let description = if slice.is_none() && shared.set.is_empty() {
         tpusim::describe_catalogue()
     } else {
@@ -144,9 +203,16 @@ fn describe(Describe { slice, shared }: Describe) -> Result<ExitCode, Problems> 
         }
         settings.assign(&shared.set)?;
         let mut reader = Reader::new(&settings);
-        let hardware = tpusim::read_hardware(&mut reader);
+        let (hardware, hosts) =
+            (tpusim::read_hardware(&mut reader), tpusim::read_hosts(&mut reader));
         reader.finish()?;
-        tpusim::describe_slice(&hardware.expect("missing hardware is a problem"))
+        let hardware = hardware.expect("missing hardware is a problem");
+        let startup = || Startup::new(&hardware, hosts.clone(), &fault);
+        if let Some(path) = topology_proto {
+            let written = tpusim_reports::write_atomically(&path, &startup()?.topology_proto()?);
+            written.map_err(|error| Problems::at(Origin::File(path.into()), error))?;
+        }
+        if boot { startup()?.describe()? } else { tpusim::describe_slice(&hardware) }
     };
     print(&if shared.json { format!("{:#}\n", description.json) } else { description.text })?;
     Ok(ExitCode::SUCCESS)

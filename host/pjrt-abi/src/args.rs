@@ -36,19 +36,28 @@ mod client;
 mod device;
 mod executable;
 mod extensions;
+mod transfers;
 
 pub use buffer::*;
 pub use client::*;
 pub use device::*;
 pub use executable::*;
 pub use extensions::*;
+pub use transfers::*;
 
 /// A struct's name, and its fields' names and offsets.
 pub type Layout = (&'static str, &'static [(&'static str, usize)]);
 
-/// Every struct declared here, to be checked against PJRT's header.
+/// Every struct declared here, to be checked against PJRT's headers.
 pub fn layouts() -> impl Iterator<Item = &'static Layout> {
-    [buffer::LAYOUTS, client::LAYOUTS, device::LAYOUTS, executable::LAYOUTS, extensions::LAYOUTS]
-        .into_iter()
-        .flatten()
+    [
+        buffer::LAYOUTS,
+        client::LAYOUTS,
+        device::LAYOUTS,
+        executable::LAYOUTS,
+        extensions::LAYOUTS,
+        transfers::LAYOUTS,
+    ]
+    .into_iter()
+    .flatten()
 }

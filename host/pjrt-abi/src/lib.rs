@@ -1,12 +1,18 @@
 //! The C structs of the PJRT plugin interface, version 0.115, written from its documented layout.
 //!
+//! It also loads another plugin, such as libtpu.
+//!
 //! Each call takes one struct of arguments that starts with its own size, and newer versions only
 //! append fields. So a struct here may stop at the last field that this project uses.
 
 pub mod args;
+mod foreign;
+mod loader;
 mod table;
 mod types;
 
+pub use foreign::{ForeignBuffer, ForeignClient, ForeignDevice, ForeignExecutable};
+pub use loader::{Plugin, Status};
 pub use table::{API_VERSION, Api, Extension, ExtensionKind, Fallback, Function, Slot};
 pub use types::*;
 

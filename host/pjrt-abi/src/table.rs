@@ -118,6 +118,7 @@ pub enum ExtensionKind {
     Profiler = 1,
     Layouts = 4,
     MemoryDescriptions = 6,
+    CrossHostTransfers = 12,
     Shardings = 19,
 }
 

@@ -13,7 +13,7 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn of_size(struct_size: usize) -> Self {
+    pub const fn of_size(struct_size: usize) -> Self {
         Self { struct_size, extension_start: ptr::null_mut() }
     }
 }

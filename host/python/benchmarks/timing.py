@@ -1,0 +1,53 @@
+"""What the benchmarks share: a row of the table, and running a script on either backend."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+CPU = "JAX on fake CPU devices"
+PAIRS = 3
+
+
+@dataclass
+class Row:
+    measure: str
+    seconds: float
+    peer: str = ""
+    peer_seconds: float | None = None
+
+
+Benchmark = Callable[[], Iterable[Row]]
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in [("s", 1), ("ms", 1e-3)]:
+        if seconds >= scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} us"
+
+
+def on_both(slice: str, devices: int, script: Sequence[str]) -> tuple[list[Any], list[Any]]:
+    """Runs a script on a slice and on as many CPU devices in turn, `PAIRS` times.
+
+    Each result is the JSON of the script's last line, with the process's wall time as `wall_s`.
+    """
+    python = [sys.executable, *script]
+    on_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    ours, theirs = [], []
+    for _ in range(PAIRS):
+        ours.append(_run(["tpusim", "exec", "--slice", slice, "--", *python], {}))
+        theirs.append(_run(python, on_cpu))
+    return ours, theirs
+
+
+def _run(command: Sequence[str], variables: dict[str, str]) -> Any:
+    start = time.perf_counter()
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1]) | {"wall_s": time.perf_counter() - start}

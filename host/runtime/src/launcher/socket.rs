@@ -1,0 +1,52 @@
+//! A local socket that only this user can use, and that leaves no file behind: it has a random
+//! name in Linux's abstract namespace, and both ends check who is at the other.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+pub(super) struct Listener {
+    address: String,
+    socket: UnixListener,
+}
+
+impl Listener {
+    pub fn bind() -> io::Result<Self> {
+        let address = format!("tpusim-{:016x}", RandomState::new().hash_one(std::process::id()));
+        Ok(Self {
+            socket: UnixListener::bind_addr(&SocketAddr::from_abstract_name(&address)?)?,
+            address,
+        })
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// The next connection from this user; `None` once it is closed and none is waiting.
+    pub fn accept(&self) -> Option<UnixStream> {
+        self.socket.incoming().map_while(Result::ok).find(|stream| check_owner(stream).is_ok())
+    }
+
+    pub fn close(&self) {
+        // Shutting down a listening socket cannot fail, and it wakes a blocked `accept`.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read);
+    }
+}
+
+pub(super) fn connect(address: &str) -> io::Result<UnixStream> {
+    let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(address)?)?;
+    check_owner(&stream).map(|()| stream)
+}
+
+fn check_owner(stream: &UnixStream) -> io::Result<()> {
+    match rustix::net::sockopt::socket_peercred(stream)?.uid == rustix::process::geteuid() {
+        true => Ok(()),
+        false => Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user")),
+    }
+}
+
+pub(super) fn peer_process(stream: &UnixStream) -> Option<u32> {
+    Some(rustix::net::sockopt::socket_peercred(stream).ok()?.pid.as_raw_pid() as u32)
+}

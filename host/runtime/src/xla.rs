@@ -1,0 +1,181 @@
+//! The few of XLA's protobuf messages that cross PJRT, with only the fields that are used.
+
+use prost::Message;
+use tpusim_compiler::Placed;
+use tpusim_ir::{DType, DeviceOrder, Subgroup, XlaSharding};
+
+use crate::{CompileOptions, Error, Program, Result};
+
+#[derive(Message)]
+struct CompileOptionsProto {
+    #[prost(message, optional, tag = "3")]
+    build: Option<BuildOptions>,
+}
+
+#[derive(Message)]
+struct BuildOptions {
+    #[prost(int64, tag = "1")]
+    device_ordinal: i64,
+    #[prost(int64, tag = "4")]
+    num_replicas: i64,
+    #[prost(int64, tag = "5")]
+    num_partitions: i64,
+    #[prost(bool, tag = "6")]
+    use_spmd_partitioning: bool,
+    #[prost(bool, tag = "19")]
+    use_shardy_partitioner: bool,
+    #[prost(message, optional, tag = "9")]
+    device_assignment: Option<DeviceAssignment>,
+    #[prost(bool, repeated, tag = "12")]
+    allow_propagation_to_output: Vec<bool>,
+    #[prost(bool, repeated, tag = "18")]
+    allow_propagation_to_parameters: Vec<bool>,
+}
+
+#[derive(Message)]
+struct DeviceAssignment {
+    #[prost(int32, tag = "1")]
+    replica_count: i32,
+    #[prost(int32, tag = "2")]
+    computation_count: i32,
+    #[prost(message, repeated, tag = "3")]
+    computation_devices: Vec<ComputationDevices>,
+}
+
+#[derive(Message)]
+struct ComputationDevices {
+    #[prost(int64, repeated, tag = "1")]
+    replica_device_ids: Vec<i64>,
+}
+
+#[derive(Message)]
+pub(crate) struct OpSharding {
+    #[prost(int32, tag = "1")]
+    kind: i32,
+    #[prost(int64, repeated, tag = "3")]
+    tile_assignment_dimensions: Vec<i64>,
+    #[prost(int64, repeated, tag = "4")]
+    tile_assignment_devices: Vec<i64>,
+    #[prost(bool, tag = "6")]
+    replicate_on_last_tile_dim: bool,
+    #[prost(int32, repeated, tag = "8")]
+    last_tile_dims: Vec<i32>,
+    #[prost(int64, repeated, tag = "9")]
+    iota_reshape_dims: Vec<i64>,
+    #[prost(int32, repeated, tag = "10")]
+    iota_transpose_perm: Vec<i32>,
+}
+
+// The kinds of `OpSharding`.
+const REPLICATED: i32 = 0;
+const MAXIMAL: i32 = 1;
+const TILED: i32 = 3;
+const MANUAL: i32 = 4;
+const UNREDUCED: i32 = 6;
+
+/// Reads a `CompileOptionsProto`.
+pub fn compile_options(bytes: &[u8]) -> Result<CompileOptions> {
+    let unreadable = |error| Error::invalid(format!("the compile options cannot be read: {error}"));
+    let build = CompileOptionsProto::decode(bytes).map_err(unreadable)?.build.unwrap_or_default();
+    let partitions = build.device_assignment.unwrap_or_default().computation_devices;
+    let replicas = partitions.first().map_or(0, |first| first.replica_device_ids.len());
+    let of_replica =
+        |replica| partitions.iter().filter_map(move |it| it.replica_device_ids.get(replica));
+    Ok(CompileOptions {
+        devices: (0..replicas)
+            .flat_map(of_replica)
+            .map(|&id: &i64| u32::try_from(id).unwrap_or(u32::MAX))
+            .collect(),
+        free_parameters: build.allow_propagation_to_parameters,
+        free_results: build.allow_propagation_to_output,
+    })
+}
+
+/// The program's `DeviceAssignmentProto`.
+pub fn device_assignment(program: &Program) -> Vec<u8> {
+    assignment(program).encode_to_vec()
+}
+
+/// A `CompileOptionsProto` that asks another plugin for the same program.
+pub(crate) fn compile_options_of(program: &Program) -> Vec<u8> {
+    let is_partitioned = program.module.partition_count > 1;
+    let build = BuildOptions {
+        device_ordinal: -1,
+        num_replicas: program.module.replica_count as i64,
+        num_partitions: program.module.partition_count as i64,
+        use_spmd_partitioning: is_partitioned,
+        use_shardy_partitioner: is_partitioned,
+        device_assignment: Some(assignment(program)),
+        allow_propagation_to_output: program.options.free_results.clone(),
+        allow_propagation_to_parameters: program.options.free_parameters.clone(),
+    };
+    CompileOptionsProto { build: Some(build) }.encode_to_vec()
+}
+
+/// PJRT's code for an element type.
+pub fn type_code(dtype: DType) -> i32 {
+    let code = tpusim_pjrt_abi::BUFFER_TYPES.iter().position(|name| name.parse() == Ok(dtype));
+    code.expect("PJRT has every element type") as i32
+}
+
+fn assignment(program: &Program) -> DeviceAssignment {
+    let partitions = program.module.partition_count;
+    let of_partition = |partition: usize| ComputationDevices {
+        replica_device_ids: program.devices()[partition..]
+            .iter()
+            .step_by(partitions)
+            .map(|id| id.0.into())
+            .collect(),
+    };
+    DeviceAssignment {
+        replica_count: program.module.replica_count as i32,
+        computation_count: partitions as i32,
+        computation_devices: (0..partitions).map(of_partition).collect(),
+    }
+}
+
+/// The `OpSharding` of a parameter or result.
+pub fn sharding(placed: &Placed) -> Vec<u8> {
+    op_sharding(placed).encode_to_vec()
+}
+
+pub(crate) fn op_sharding(placed: &Placed) -> OpSharding {
+    let of_kind = |kind| OpSharding { kind, ..OpSharding::default() };
+    let wide = |numbers: &[usize]| numbers.iter().map(|&number| number as i64).collect();
+    let tiling = match placed.sharding.as_deref().map(XlaSharding::from) {
+        Some(XlaSharding::Tiled(tiling)) => tiling,
+        Some(XlaSharding::Unreduced) => return of_kind(UNREDUCED),
+        Some(XlaSharding::Maximal(device)) => {
+            let tile_assignment_devices = vec![device];
+            return OpSharding {
+                tile_assignment_dimensions: vec![1],
+                tile_assignment_devices,
+                ..of_kind(MAXIMAL)
+            };
+        }
+        _ => return of_kind(REPLICATED),
+    };
+    let mut proto = OpSharding { tile_assignment_dimensions: wide(&tiling.dims), ..of_kind(TILED) };
+    match &tiling.devices {
+        DeviceOrder::Iota { reshape, permutation } => {
+            proto.iota_reshape_dims = wide(reshape);
+            proto.iota_transpose_perm = permutation.iter().map(|&dim| dim as i32).collect();
+        }
+        listed => {
+            proto.tile_assignment_devices = listed.to_vec().into_iter().map(i64::from).collect()
+        }
+    }
+    let kind = |subgroup: &Subgroup| match subgroup {
+        Subgroup::Replicated => REPLICATED,
+        Subgroup::Manual => MANUAL,
+        Subgroup::Unreduced => UNREDUCED,
+    };
+    match tiling.subgroups[..] {
+        [Subgroup::Replicated] => proto.replicate_on_last_tile_dim = true,
+        _ => proto.last_tile_dims = tiling.subgroups.iter().map(kind).collect(),
+    }
+    proto
+}
+pub fn optimized_module(_: &Program) -> Vec<u8> {
+    Vec::new()
+}

@@ -1,0 +1,6 @@
+//! The client and the hosts, through their public interfaces.
+
+mod assignment;
+mod client;
+mod configure;
+mod replicate;
