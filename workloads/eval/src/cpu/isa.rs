@@ -34,7 +34,9 @@ fn detect() -> Isa {
     {
         use std::arch::is_x86_feature_detected as has;
         if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
-            return if has!("avx512bf16") { Isa::Avx512Bf16 } else { Isa::Avx512 };
+            // The bf16 dot has been measured to beat two FMAs on AMD's cores only.
+            let amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+            return if amd && has!("avx512bf16") { Isa::Avx512Bf16 } else { Isa::Avx512 };
         }
         if has!("avx2") && has!("fma") {
             return Isa::Avx2;

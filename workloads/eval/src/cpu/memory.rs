@@ -110,6 +110,18 @@ fn take(words: usize) -> Result<Vec<u128>> {
     } else {
         let footprint = (pool.peak_bytes / 2 * 3 + (64 << 20)).min(*LIMIT);
         pool.release_down_to(footprint.saturating_sub(used));
+        if let Some(free) = (bytes >= 64 << 20)
+            .then(system::free_memory)
+            .flatten()
+            .filter(|&free| free < bytes + pool.idle_bytes)
+        {
+            // Other processes have taken what the limit counted on.
+            let available = free + pool.idle_bytes;
+            pool.release_down_to(0);
+            if available < bytes {
+                return Err(Error::host_memory(used as u128, pool.used_bytes + available));
+            }
+        }
         let fresh = bytemuck::allocation::try_zeroed_vec(words);
         let mut fresh = fresh.map_err(|()| Error::host_memory(used as u128, pool.used_bytes))?;
         system::prefer_huge_pages(&mut fresh);
@@ -134,6 +146,13 @@ mod system {
         let (pages, size) =
             unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
         (pages as usize).saturating_mul(size as usize)
+    }
+
+    /// What Linux could give without swapping.
+    pub(super) fn free_memory() -> Option<usize> {
+        let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let kibibytes = text.split_once("MemAvailable:")?.1.split_whitespace().next()?;
+        Some(kibibytes.parse::<usize>().ok()? << 10)
     }
 
     /// One fault per 2 MiB instead of one per 4 KiB, where the kernel allows it.

@@ -164,8 +164,10 @@ impl Lowering<'_> {
         }
         let rounds = contraction.passes == Passes::One && sums == DType::F32;
         let terms = &places.dims[places.rank..];
-        let plain =
-            !rounds && operands.iter().all(|&operand| self.graph[operand].dtype == DType::F32);
+        let plain = sums == DType::F32
+            && operands
+                .iter()
+                .all(|&operand| matches!(self.graph[operand].dtype, DType::F32 | DType::Bf16));
         let long = squeezed(terms).len() == 1 && terms.iter().any(|&terms| terms >= 32);
         let tiny = places
             .dims

@@ -52,6 +52,9 @@ fn run(module: Module, tiles: &[Vec<i32>]) -> Vec<Vec<i32>> {
         .collect()
 }
 
+/// A member's result, from its group's tiles and its place among them.
+type Expected<'a> = dyn Fn(Vec<&[i32]>, usize) -> Vec<i32> + 'a;
+
 #[test]
 fn collectives_follow_their_groups_along_the_mesh_or_across_it() {
     let tiles: Vec<Vec<i32>> =
@@ -69,9 +72,7 @@ fn collectives_follow_their_groups_along_the_mesh_or_across_it() {
     {
         let (groups, size): (Groups, _) =
             (members.iter().map(|group| group.to_vec()).collect(), members[0].len());
-        let check = |kind: OpKind,
-                     len: usize,
-                     expected: &dyn Fn(Vec<&[i32]>, usize) -> Vec<i32>| {
+        let check = |kind: OpKind, len: usize, expected: &Expected| {
             let module = per_device(&mesh(order), 6, |builder, x| {
                 let reduces = matches!(kind, OpKind::AllReduce(_) | OpKind::ReduceScatter { .. });
                 let regions =

@@ -1,0 +1,168 @@
+"""Values beside JAX's CPU backend, NumPy and the identities that define them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+
+pytestmark = pytest.mark.tpu("v5e-8", numerics="ieee")
+
+
+def normal(*shape, dtype="float32"):
+    real, imaginary = np.random.default_rng(shape).standard_normal((2, *shape))
+    return (real + 1j * imaginary if "complex" in dtype else real).astype(jnp.dtype(dtype))
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        a, b = (np.asarray(x).astype(np.complex128) for x in (a, b))
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def on_both(function, *arguments):
+    for platform in ["tpu", "cpu"]:
+        yield jax.jit(function)(*jax.device_put(arguments, jax.devices(platform)[0]))
+
+
+def pool(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (3, 2), (2, 1), "SAME")
+
+
+def ragged(x):
+    def layer(rows, weights):
+        return jnp.sin(lax.ragged_dot(rows, weights, jnp.array([9, 0, 20]))).sum()
+
+    return jax.value_and_grad(layer, (0, 1))(x, x[:21].reshape(3, 40, 7))
+
+
+FUNCTIONS = {
+    "special": lambda x: [lax.erf(x), lax.lgamma(x), jnp.abs(x) ** x, jnp.tan(x), jnp.sin(1e7 * x)],
+    "running totals": lambda x: [x.cumsum(0), lax.cummax(x, 1, True), lax.cumlogsumexp(x, 1)],
+    "arguments": lambda x: [x.round().argmax(0), jnp.sqrt(x).argmin(1), (x > 1).argmax(1)],
+    "sorts": lambda x: [
+        jnp.lexsort(x.round()[:3]),
+        jnp.sqrt(x).argsort(0),
+        lax.top_k(x.round(), 5),
+    ],
+    "approximate top k": lambda x: lax.approx_min_k(x, 3),
+    "pooling": jax.value_and_grad(lambda x: jnp.square(pool(x)).sum()),
+    "transforms": lambda x: [jnp.fft.rfft2(x), jnp.fft.ifft(x, axis=0), jnp.fft.irfft2(x, (9, 15))],
+    "ragged dot": ragged,
+    "division": lambda x: jnp.divmod((x * 1e9).astype("int32"), (x[::-1] * 3).astype("int32")),
+    "bits": lambda x: [lax.bitcast_convert_type(x, dtype) for dtype in ["uint8", "uint4"]],
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_agree_with_the_cpu_backend(name):
+    assert_close(*on_both(FUNCTIONS[name], normal(33, 40)))
+
+
+@pytest.mark.parametrize("algorithm", ["RNG_DEFAULT", "RNG_THREE_FRY"])
+def test_random_streams_are_the_cpu_backends(algorithm):
+    def draw(state):
+        choice = lax.RandomAlgorithm[algorithm]
+        cases = [((3, 5), "uint32"), ((3, 4), "uint8"), ((), "uint32")]
+        key = jax.random.wrap_key_data(state[:2])
+        return [lax.rng_bit_generator(state, *case, choice) for case in cases], jax.random.bits(key)
+
+    assert_close(*on_both(draw, np.uint32([1, 2, 3, 4])), tolerance=0)
+
+
+NARROW = ["bfloat16", "float16", "float4_e2m1fn", "float8_e3m4", "float8_e4m3", "float8_e4m3fn"]
+NARROW += ["float8_e4m3b11fnuz", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_narrow_floats_round_as_numpy_does(dtype):
+    x = (np.arange(1 << 19, dtype=np.uint32) << 13).view(np.float32)
+    x = x[~np.isnan(x)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = x.astype(jnp.dtype(dtype)).astype(np.float32)
+    np.testing.assert_array_equal(jnp.asarray(x).astype(dtype).astype("float32"), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("size", [1, 5, 70])
+def test_factorizations_multiply_back(size, dtype):
+    def adjoint(x):
+        return x.conj().swapaxes(-1, -2)
+
+    a, b = normal(2, size + 3, size, dtype=dtype), normal(2, size, 3, dtype=dtype)
+    gram = adjoint(a) @ a / size + np.eye(size, dtype=dtype)
+    q, r = jnp.linalg.qr(a)
+    values, vectors = jnp.linalg.eigh(gram)
+    lower = jnp.linalg.cholesky(gram)
+    assert_close([q @ r, lower @ adjoint(lower), gram @ jnp.linalg.solve(gram, b)], [a, gram, b])
+    assert_close([values, gram @ vectors], [np.linalg.eigvalsh(gram), vectors * values[:, None]])
+    assert_close(*on_both(lax.linalg.lu, adjoint(a)), tolerance=1e-3)
+    solution = lax.linalg.triangular_solve(
+        lower, adjoint(b), lower=True, transpose_a=True, conjugate_a=True
+    )
+    assert_close(solution @ adjoint(lower), adjoint(b))
+
+
+def ring(x):
+    def step(_, x):
+        return 0.5 * x + lax.ppermute(x, "a", [(i, (i + 1) % 4) for i in range(4)])
+
+    return lax.fori_loop(0, 3, step, x)
+
+
+def own_window(x):
+    row = lax.dynamic_slice_in_dim(x, lax.axis_index("a") ** 2 % 5, 2)
+    return lax.dynamic_update_slice(x, -row, (lax.axis_index("b"), 0))
+
+
+BODIES = {
+    "matmul": lambda x: lax.psum_scatter(
+        x @ lax.all_gather(x, "b", axis=1, tiled=True), "b", tiled=True
+    ),
+    "all to all": lambda x: lax.all_to_all(x, ("b", "a"), 0, 1, tiled=True),
+    "groups": lambda x: lax.pmax(x, "a", axis_index_groups=[[0, 3], [1, 2]]),
+    "ring": ring,
+    "own window": own_window,
+    "own branch": lambda x: lax.switch(lax.axis_index("a"), [jnp.sin, jnp.cos, jnp.sort], x),
+    "own trip count": lambda x: lax.while_loop(lambda x: jnp.abs(x[0, 0]) < 9, lambda x: 2 * x, x),
+    "indexing": lambda x: x.at[x.argmax(1)].add(x[x.argmin(1)]).cumsum(0),
+    "solve": lambda x: jnp.linalg.solve(x + 5 * jnp.eye(8), x),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_per_device_code_agrees_with_the_cpu_backend(name):
+    def run(platform):
+        devices = np.reshape(jax.devices(platform), (4, 2))
+        mesh = jax.sharding.Mesh(devices, ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+        specs = {"in_specs": P("a", "b"), "out_specs": P("a", "b")}
+        return jax.jit(jax.shard_map(BODIES[name], mesh=mesh, check_vma=False, **specs))(x)
+
+    x = normal(32, 16)
+    assert_close(run("tpu"), run("cpu"))
+
+
+def test_replicas_that_differ_stay_apart_in_later_programs():
+    def run(platform):
+        devices = np.reshape(jax.devices(platform), (4, 2))
+        mesh = jax.sharding.Mesh(devices, ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+        unchecked = {"mesh": mesh, "out_specs": P("a"), "check_vma": False}
+        apart = jax.shard_map(lambda x: x, in_specs=P("a", "b"), **unchecked)(normal(8, 6))
+        doubled = jax.jit(lambda x: 2 * x)(apart)
+        summed = jax.shard_map(lambda x: lax.psum(x, "b"), in_specs=P("a"), **unchecked)(doubled)
+        return [[shard.data for shard in x.addressable_shards] for x in (doubled, summed)]
+
+    assert_close(run("tpu"), run("cpu"))
+
+
+def test_results_do_not_depend_on_threads_or_vector_width(run_script):
+    script = """
+        import hashlib, jax, jax.numpy as jnp, numpy as np
+        x = jax.random.normal(jax.random.key(0), (700, 500))
+        results = jax.jit(lambda x: [x.sum(), x.sum(0), jnp.tanh(x @ x.T).sum(1), x @ x[0]])(x)
+        print(hashlib.sha256(b"".join(np.asarray(r).tobytes() for r in results)).hexdigest())
+    """
+    settings = [{"TPUSIM_THREADS": "3"}, {"TPUSIM_THREADS": "1", "TPUSIM_ISA": "portable"}]
+    runs = [run_script("v5e-1 --numerics ieee", script, env=env) for env in settings]
+    assert runs[0].stdout == runs[1].stdout != ""
