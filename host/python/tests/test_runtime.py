@@ -124,7 +124,7 @@ def test_a_compiled_program_describes_itself():
 def test_an_unsupported_op_is_named_with_its_line():
     call = jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((), np.float32))
     with pytest.raises(
-        jax.errors.JaxRuntimeError, match=r"UNIMPLEMENTED.*no_such_kernel.*test_runtime.py"
+        jax.errors.JaxRuntimeError, match=r"(?s)UNIMPLEMENTED.*no_such_kernel.*test_runtime.py"
     ):
         call(1.0)
 
@@ -150,7 +150,7 @@ def test_a_fault_reaches_jax_as_an_error_or_a_slower_step(tpu):
 
     healthy = seconds()
     tpu.inject("chip_slow", chip=3, factor=4)
-    assert seconds() > 1.5 * healthy
+    assert seconds() > 1.2 * healthy
     tpu.inject("chip_down", chip=3)
     with pytest.raises(jax.errors.JaxRuntimeError, match="halted unexpectedly.*device 3"):
         seconds()

@@ -1,5 +1,9 @@
 //! The few of XLA's protobuf messages that cross PJRT, with only the fields that are used.
 
+mod hlo;
+mod hlo_messages;
+
+pub use hlo::optimized_module;
 use prost::Message;
 use tpusim_compiler::Placed;
 use tpusim_ir::{DType, DeviceOrder, Subgroup, XlaSharding};
@@ -139,7 +143,7 @@ pub fn sharding(placed: &Placed) -> Vec<u8> {
     op_sharding(placed).encode_to_vec()
 }
 
-pub(crate) fn op_sharding(placed: &Placed) -> OpSharding {
+fn op_sharding(placed: &Placed) -> OpSharding {
     let of_kind = |kind| OpSharding { kind, ..OpSharding::default() };
     let wide = |numbers: &[usize]| numbers.iter().map(|&number| number as i64).collect();
     let tiling = match placed.sharding.as_deref().map(XlaSharding::from) {
@@ -175,7 +179,4 @@ pub(crate) fn op_sharding(placed: &Placed) -> OpSharding {
         _ => proto.last_tile_dims = tiling.subgroups.iter().map(kind).collect(),
     }
     proto
-}
-pub fn optimized_module(_: &Program) -> Vec<u8> {
-    Vec::new()
 }

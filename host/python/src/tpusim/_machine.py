@@ -89,5 +89,15 @@ def switch(variables: Mapping[str, str | None], platforms: str | None) -> None:
 
     import jax.extend.backend
 
+    forget_failed_launches()
     jax.extend.backend.clear_backends()
     jax.config.update("jax_platforms", platforms)
+
+
+def forget_failed_launches() -> None:
+    """JAX keeps each device's last launch with effects, and raises its error at every barrier."""
+    from jax._src import dispatch
+
+    with contextlib.suppress(RuntimeError):
+        dispatch.runtime_tokens.block_until_ready()
+    dispatch.runtime_tokens.clear()

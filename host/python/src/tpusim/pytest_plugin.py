@@ -77,6 +77,11 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         selection.machine.repair()
 
 
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    if item.config.stash[SELECTION].machine is not None:
+        _machine.forget_failed_launches()
+
+
 def _options(item: pytest.Item) -> dict[str, Any] | None:
     marker, default = item.get_closest_marker("tpu"), item.config.getoption("tpu_slice")
     if marker is None:

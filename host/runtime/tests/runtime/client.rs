@@ -66,7 +66,7 @@ fn a_sharded_program_gives_every_device_the_result_and_times_the_collective() {
     let outputs = compile(&client, TOTAL).run(&shards.each_ref().map(|it| vec![it])).unwrap();
     assert!(outputs.iter().all(|device| device[0].to_vec::<f32>().unwrap() == [10.0]));
     let record = client.record().unwrap();
-    assert!(record.programs[0].ops.iter().any(|op| op.kind == "all_reduce" && op.seconds > 1e-6));
+    assert!(record.programs[0].ops.iter().any(|op| op.kind == "all-reduce" && op.seconds > 1e-6));
 }
 
 #[test]
