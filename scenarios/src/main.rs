@@ -48,7 +48,7 @@ struct Shared {
 
 #[derive(Args, Default)]
 struct Run {
-    /// A scenario in TOML [default: the built-in example]
+    /// A scenario in TOML, or an HLO or StableHLO program to time on --slice [default: the built-in example]
     file: Option<PathBuf>,
     /// The slice to run on, such as v5e-8 or v5p:4x4x8
     #[arg(long)]
@@ -118,6 +118,11 @@ fn main() -> ExitCode {
 
 fn run(Run { file, slice, fault, record: record_path, shared }: Run) -> Result<ExitCode, Problems> {
     let mut settings = match &file {
+        Some(file) if tpusim::is_program(file) => {
+            let mut settings = Settings::new(Origin::Nowhere);
+            settings.set("program.file", Value::Text(file.display().to_string()), Origin::Nowhere);
+            settings
+        }
         Some(file) => Settings::from_file(file)?,
         None => Settings::from_toml(BUILT_IN_EXAMPLE, Path::new("the built-in example"))?,
     };
@@ -168,9 +173,13 @@ fn exec(ExecArguments { exec, record: path, shared }: ExecArguments) -> Result<E
 
 fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Problems> {
     let (mut table, mut rows, mut failed) = (SweepTable::default(), 0u64, 0u64);
+    let mut first_failure = None;
     tpusim::sweep(&file, &shared.set, |outcome| {
         rows += 1;
-        failed += u64::from(outcome.result.is_err());
+        if let Err(problems) = &outcome.result {
+            failed += 1;
+            first_failure.get_or_insert_with(|| problems.clone());
+        }
         if let (Some(folder), Ok(record)) = (&folder, &outcome.result) {
             let made = std::fs::create_dir_all(folder);
             made.map_err(|error| Problems::at(Origin::File(folder.as_path().into()), error))?;
@@ -185,10 +194,16 @@ fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Prob
     if !shared.json {
         print(&table.finish())?;
     }
-    match (rows, failed) {
+    match (rows, first_failure) {
         (0, _) => Err(Problems::at(Origin::File(file.into()), "has a header but no rows")),
-        (_, 0) => Ok(ExitCode::SUCCESS),
-        _ => Err(Problems::new(format!("{failed} of {rows} scenarios failed"))),
+        (_, None) => Ok(ExitCode::SUCCESS),
+        (_, Some(mut problems)) => {
+            problems.add(
+                Origin::Nowhere,
+                format!("{failed} of {rows} scenarios failed; that was the first"),
+            );
+            Err(problems)
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use tpusim_core::{Fault, Hardware, Machine};
 use tpusim_reports::Record;
 
 use crate::benchmark::Benchmark;
+use crate::program::Program;
 use crate::{Origin, Problems, Reader, Settings, read_faults, read_hardware};
 
 /// Hardware, faults, and one workload.
@@ -25,13 +26,18 @@ pub struct Scenario {
 
 enum Workload {
     Benchmark(Benchmark),
+    Program(Box<Program>),
 }
 
 /// Reads a workload's table. Without the hardware it checks what it can, and gives `None`.
 type ReadWorkload = fn(&mut Reader, Option<&Hardware>) -> Option<Workload>;
 
-const WORKLOADS: &[(&str, ReadWorkload)] =
-    &[("benchmark", |reader, hardware| Benchmark::read(reader, hardware).map(Workload::Benchmark))];
+const WORKLOADS: &[(&str, ReadWorkload)] = &[
+    ("benchmark", |reader, hardware| Benchmark::read(reader, hardware).map(Workload::Benchmark)),
+    ("program", |reader, hardware| {
+        Some(Workload::Program(Program::read(reader, hardware)?.into()))
+    }),
+];
 
 impl Scenario {
     /// Checks `settings`, and reports all their problems at once.
@@ -60,6 +66,7 @@ impl Scenario {
             record.faults.push(fault.to_string());
         }
         match &self.workload {
+            Workload::Program(program) => program.run(machine, &mut record)?,
             Workload::Benchmark(benchmark) => benchmark.run(machine, &self.faults, &mut record)?,
         }
         Ok(record)

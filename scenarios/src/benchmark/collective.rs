@@ -30,20 +30,14 @@ struct Block {
     across_slices: bool,
 }
 
-/// Links move bytes whatever they mean, so the type is only checked.
-const DTYPES: [&str; 24] = [
-    "bf16", "f16", "f32", "f64", "fp8", "int4", "int8", "int16", "int32", "int64", "s4", "s8",
-    "s16", "s32", "s64", "u8", "u32", "uint8", "uint32", "bool", "pred", "bfloat16", "float16",
-    "float32",
-];
-
 impl Collective {
     pub(super) fn read(
         reader: &mut Reader,
         hardware: Option<&Hardware>,
         exchange: Exchange,
     ) -> Option<Self> {
-        reader.choice("benchmark.dtype", &DTYPES.map(|name| (name, ())));
+        // Links move bytes whatever they mean, so the type is only checked.
+        reader.choice("benchmark.dtype", super::chip::DTYPES);
         let sizes = if exchange == Exchange::Ragged {
             reader.require("benchmark.sends", "sends = [0, \"1 MiB\", \"3 MiB\", 0]");
             reader.list("benchmark.sends", str::parse::<Bytes>)

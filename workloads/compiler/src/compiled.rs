@@ -135,12 +135,20 @@ impl Compiled {
         self.unknowns.iter().map(|unknown| unknown.assumed).collect()
     }
 
+    /// Assumes this many trips of each loop whose count is unknown. The summaries keep to one.
+    pub fn assume_trips(&mut self, trips: u64) {
+        let loops = self.unknowns.iter_mut().filter(|unknown| unknown.kind == UnknownKind::Trips);
+        loops.for_each(|unknown| unknown.assumed = trips);
+    }
+
     /// The sentence to list when unknown `index` is left as assumed.
     pub fn describe_assumption(&self, module: &Module, index: usize) -> String {
         let Unknown { op, kind, assumed } = self.unknowns[index];
         let op = module.describe(op);
         match kind {
-            UnknownKind::Trips => format!("the trips of the {op} depend on data; one is timed"),
+            UnknownKind::Trips => {
+                format!("the trips of the {op} depend on data; it is timed with {assumed}")
+            }
             UnknownKind::Branch => {
                 format!("the {op} depends on data; its slowest branch, number {assumed}, is timed")
             }

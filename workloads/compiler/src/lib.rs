@@ -27,6 +27,7 @@ mod layout;
 mod listing;
 mod memory;
 mod partition;
+mod port_layouts;
 mod price;
 mod schedule;
 mod sharding;
@@ -39,7 +40,7 @@ pub use layout::{complete_layout, default_layout, padded_bytes};
 pub use listing::{Line, ListedArray, Listing};
 pub use memory::xla_size;
 use tpusim_core::{Bytes, Generation, Hardware};
-use tpusim_ir::{Layout, Module, Port, Sharding, Value};
+use tpusim_ir::{Module, Port, Sharding, Value};
 
 /// What a program is compiled for. Plans name no devices, so any placement on the hardware will do.
 #[derive(Clone, Copy)]
@@ -58,10 +59,8 @@ impl<'a> Target<'a> {
 }
 
 /// The passes, in the order that they run.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
-)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Pass {
     /// Gives every value a sharding.
     Propagate,
@@ -73,6 +72,11 @@ pub enum Pass {
     Schedule,
     /// Finds each buffer's lifetime and memory.
     Memory,
+}
+
+impl Pass {
+    pub const ALL: [Self; 6] =
+        [Self::Propagate, Self::Partition, Self::Copies, Self::Fuse, Self::Schedule, Self::Memory];
 }
 
 /// Compiles a module, which must have been verified.
@@ -158,16 +162,13 @@ fn place(
     shardings: &[Option<Arc<Sharding>>],
     generation: Generation,
 ) -> Vec<Placed> {
+    let layouts = port_layouts::PortLayouts::new(module);
     let place = |(port, &value, sharding): (&Port, &Value, &Option<Arc<Sharding>>)| {
         let ty = &module[value];
         let tile = sharding
             .as_ref()
             .map_or_else(|| ty.clone(), |sharding| ty.with_dims(&sharding.tile_dims(&ty.dims)));
-        let asked = port.layout.as_ref().and_then(|text| text.parse::<Layout>().ok());
-        let layout = match asked
-            .or_else(|| module.layouts[value].as_deref().cloned())
-            .filter(|it| it.suits(ty.rank()))
-        {
+        let layout = match layouts.of(port, value) {
             Some(layout) => complete_layout(layout, &tile, generation),
             None => default_layout(&tile, generation),
         };

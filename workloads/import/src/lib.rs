@@ -2,11 +2,20 @@
 //! answers any input with a module or an error, never a panic.
 
 mod error;
+pub mod hlo;
 mod mlir;
 mod stablehlo;
 
 pub use error::{ImportError, MAX_PROGRAM_BYTES};
 use tpusim_ir::Module;
+
+/// Reads a program file: HLO text, or StableHLO in any form that [`read_stablehlo`] takes.
+pub fn read_program(bytes: &[u8]) -> Result<Module, ImportError> {
+    match str::from_utf8(bytes) {
+        Ok(text) if hlo::HloModule::recognizes(text) => hlo::HloModule::parse(text)?.lower(),
+        _ => read_stablehlo(bytes),
+    }
+}
 
 /// Reads StableHLO with Shardy's annotations: the bytecode that JAX sends to a PJRT plugin, the
 /// file that `jax.export` serializes, or the text of `lowered.as_text()` and of JAX's dumps.

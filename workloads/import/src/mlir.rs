@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use tpusim_ir::{DType, Literal, Location, TensorType};
 
 pub(crate) use bytecode::{MAGIC, read_bytecode};
-pub(crate) use text::read_text;
+pub(crate) use text::{read_attribute, read_text};
 
 use crate::error::{Result, malformed};
 

@@ -8,6 +8,9 @@ mod ops;
 mod ports;
 mod shardy;
 
+pub(crate) use collectives::MAX_DEVICES;
+pub(crate) use shardy::Meshes;
+
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -19,7 +22,6 @@ use tpusim_ir::{
 
 use crate::error::{ImportError, Result, check_depth, malformed, unsupported};
 use crate::mlir::{Attr, Block, Document, Operation, Source, Type, ValueId};
-use shardy::Meshes;
 
 /// Inlining can multiply a program's size; this bounds the result.
 const MAX_INLINED_OPS: usize = 1 << 24;

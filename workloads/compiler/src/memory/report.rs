@@ -40,6 +40,14 @@ impl Compiled {
             size(limit),
             size(used - limit),
         )?;
+        if used - memory.arguments.0 > limit {
+            writeln!(
+                text,
+                "Ran out of memory on HBM, the total memory required for HLO temporaries ({}) exceeds available HBM ({}).\n",
+                size(used - memory.arguments.0),
+                size(limit),
+            )?;
+        }
         writeln!(text, "Total hbm usage >= {}:", size(used.saturating_add(reserved)))?;
         let requirement = used - memory.arguments.0;
         for (part, bytes) in

@@ -68,7 +68,7 @@ pub(crate) fn read_bytecode(bytes: &[u8]) -> Result<Document> {
 
     let strings = read_strings(section(STRINGS, "string")?)?;
     let (dialects, op_names) = read_dialects(section(DIALECTS, "dialect")?, &strings, version)?;
-    if dialects.iter().any(|dialect| dialect == "stablehlo") {
+    if op_names.iter().any(|op| op.name.starts_with("stablehlo.")) {
         return unsupported("bytecode that is not a portable artifact (write the text instead)");
     }
     let entries = [section(ENTRY_SIZES, "attribute size")?, section(ENTRIES, "attribute")?];

@@ -16,15 +16,7 @@ use scanner::Scanner;
 
 pub(crate) fn read_text(text: &str) -> Result<Document> {
     let text = text.trim_start_matches('\u{feff}');
-    let mut parser = Parser {
-        input: Scanner::new(text),
-        aliases: find_aliases(text),
-        location_aliases: FxHashMap::default(),
-        values: FxHashMap::default(),
-        value_types: Vec::new(),
-        locations: vec![Source::default()],
-        depth: 0,
-    };
+    let mut parser = parser(text);
     let mut operations = Vec::new();
     while !parser.input.is_at_end() {
         if parser.input.peek("#") {
@@ -43,6 +35,23 @@ pub(crate) fn read_text(text: &str) -> Result<Document> {
         },
     };
     Ok(Document { root, value_types: parser.value_types, locations: parser.locations })
+}
+
+/// Reads the attribute that `text` starts with, as HLO's frontend attributes quote them.
+pub(crate) fn read_attribute(text: &str) -> Result<Attr> {
+    parser(text).attribute()
+}
+
+fn parser(text: &str) -> Parser<'_> {
+    Parser {
+        input: Scanner::new(text),
+        aliases: find_aliases(text),
+        location_aliases: FxHashMap::default(),
+        values: FxHashMap::default(),
+        value_types: Vec::new(),
+        locations: vec![Source::default()],
+        depth: 0,
+    }
 }
 
 /// Where each `#name = ...` line's value starts. Locations are used before they are defined.

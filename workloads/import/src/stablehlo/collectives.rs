@@ -8,7 +8,7 @@ use crate::error::{ImportError, Result, unsupported};
 use crate::mlir::{Attr, Operation, natural};
 
 /// Two devices on each chip of the largest scenario.
-pub(super) const MAX_DEVICES: usize = 2 * 262_144;
+pub(crate) const MAX_DEVICES: usize = 2 * 262_144;
 
 /// What the ids in a collective's groups count.
 #[derive(Clone, Copy)]

@@ -38,8 +38,7 @@ fn read_port(attrs: &Attr, rank: usize, meshes: &Meshes) -> Result<Port> {
         name: text("jax.result_info")?.unwrap_or_default().to_owned(),
         sharding: attrs.get("sdy.sharding").map(|it| meshes.sharding(it, rank)).transpose()?,
         memory: memory.parse().or_else(|_| unsupported(format!("the memory kind {memory:?}")))?,
-        // The other modes, `default` and `auto`, leave the layout to the compiler.
-        layout: text("mhlo.layout_mode")?.filter(|mode| mode.starts_with('{')).map(str::to_owned),
+        layout: text("mhlo.layout_mode")?.filter(|&mode| mode != "default").map(str::to_owned),
         donated: is_donor || aliased_result.is_some(),
         aliased_result,
     })

@@ -15,7 +15,7 @@ pub(super) const GSPMD: &str =
     "a program sharded for GSPMD (leave jax_use_shardy_partitioner on, as it is by default)";
 
 #[derive(Default)]
-pub(super) struct Meshes {
+pub(crate) struct Meshes {
     declared: Vec<(String, Arc<Mesh>)>,
     /// By the attribute's address and the rank: a program repeats a few shardings many times.
     shardings: RefCell<FxHashMap<(*const Attr, usize), Arc<Sharding>>>,
@@ -23,9 +23,13 @@ pub(super) struct Meshes {
 
 impl Meshes {
     pub fn declare(&mut self, op: &Operation) -> Result<()> {
-        let mesh = self.mesh(op.require("mesh")?)?;
-        self.declared.push((op.require("sym_name")?.text()?.to_owned(), mesh));
-        Ok(())
+        self.declare_as(op.require("sym_name")?.text()?, op.require("mesh")?).map(drop)
+    }
+
+    pub fn declare_as(&mut self, name: &str, mesh: &Attr) -> Result<Arc<Mesh>> {
+        let mesh = self.mesh(mesh)?;
+        self.declared.push((name.to_owned(), mesh.clone()));
+        Ok(mesh)
     }
 
     pub fn into_declared(self) -> Vec<Arc<Mesh>> {

@@ -11,6 +11,8 @@ pub(super) enum Dialect {
     Builtin,
     Vhlo,
     Shardy,
+    /// Only its token occurs, as the type of an operand of a Shardy op.
+    StableHlo,
     Other,
 }
 
@@ -56,6 +58,7 @@ impl<'a> Table<'a> {
             let dialect = match sizes.one_of(dialects)?.as_str() {
                 "builtin" => Dialect::Builtin,
                 "vhlo" => Dialect::Vhlo,
+                "stablehlo" => Dialect::StableHlo,
                 "sdy" => Dialect::Shardy,
                 _ => Dialect::Other,
             };

@@ -34,6 +34,7 @@ impl<'a> Table<'a> {
         let names = match dialect {
             Dialect::Builtin => BUILTIN,
             Dialect::Vhlo => VHLO,
+            Dialect::StableHlo => &["TOKEN"],
             Dialect::Shardy | Dialect::Other => &[],
         };
         Ok(match names.get(input.length()?).copied().unwrap_or("a type of an unknown dialect") {

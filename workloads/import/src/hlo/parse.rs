@@ -1,0 +1,329 @@
+//! Splits HLO text into computations, instructions and attributes.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tpusim_ir::{DType, Layout, TensorType};
+
+use super::{Attributes, Computation, Domain, HloModule, Instruction, Shape};
+use crate::error::{ImportError, Result, check_depth, check_size, malformed, unsupported};
+use crate::mlir::Source;
+
+impl<'a> HloModule<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        check_size(text.as_bytes())?;
+        let rest = text.trim_start_matches('\u{feff}');
+        let mut parser = Parser { rest, line: 1, layouts: FxHashMap::default() };
+        if parser.word() != "HloModule" {
+            return parser.fail("`HloModule`");
+        }
+        let (name, attributes) = (parser.word(), parser.attributes()?);
+        let frames = parser.stack_frames()?;
+        let (mut computations, mut entry) = (Vec::new(), None);
+        while !parser.skip_space().is_empty() {
+            let mut name = parser.word();
+            if name == "ENTRY" {
+                (entry, name) = (Some(computations.len()), parser.word());
+            }
+            computations.push(parser.computation(name)?);
+        }
+        // A dump always marks its entry, so one without the mark has lost its end.
+        let is_dump = attributes.get("entry_computation_layout").is_some();
+        match entry.or(computations.len().checked_sub(1).filter(|_| !is_dump)) {
+            Some(entry) => Ok(Self { name, computations, entry, attributes, frames }),
+            None => parser.fail("an ENTRY computation"),
+        }
+    }
+
+    /// Whether `text` begins as HLO does.
+    pub fn recognizes(text: &str) -> bool {
+        let rest = text.trim_start_matches('\u{feff}');
+        Parser { rest, line: 1, layouts: FxHashMap::default() }.word() == "HloModule"
+    }
+}
+
+struct Parser<'a> {
+    rest: &'a str,
+    line: usize,
+    layouts: FxHashMap<&'a str, Arc<Layout>>,
+}
+
+impl<'a> Parser<'a> {
+    fn computation(&mut self, name: &'a str) -> Result<Computation<'a>> {
+        if self.skip_space().starts_with('(') {
+            self.group()?;
+            self.expect("->")?;
+            self.shape(0)?;
+        }
+        self.expect("{")?;
+        let (mut instructions, mut names, mut root) = (Vec::new(), FxHashMap::default(), None);
+        while !self.eat("}") {
+            let mut name = self.word();
+            if name == "ROOT" {
+                (root, name) = (Some(instructions.len()), self.word());
+            }
+            instructions.push(self.instruction(name, &names)?);
+            names.insert(name, instructions.len() - 1);
+        }
+        self.attributes()?;
+        match root.or(instructions.len().checked_sub(1)) {
+            Some(root) => Ok(Computation { name, instructions, root }),
+            None => self.fail("an instruction"),
+        }
+    }
+
+    fn instruction(
+        &mut self,
+        name: &'a str,
+        names: &FxHashMap<&str, usize>,
+    ) -> Result<Instruction<'a>> {
+        self.expect("=")?;
+        let (line, shape, opcode) = (self.line, self.shape(0)?, self.word());
+        if !self.rest.starts_with('(') {
+            return self.fail("`(`");
+        }
+        let (arguments, mut attributes) = (inside(self.group()?), self.attributes()?);
+        let is_leaf = matches!(opcode, "constant" | "parameter");
+        let operand = |text: &str| {
+            // An operand may follow its shape, or a comment with its index.
+            let operand = text.rsplit([' ', '\n', '%', '/']).next().unwrap_or(text);
+            let missing = || {
+                ImportError::Malformed(format!(
+                    "line {line}, {name}: its operand {operand} is not defined before it"
+                ))
+            };
+            names.get(operand).copied().ok_or_else(missing)
+        };
+        let operands = items(if is_leaf { "" } else { arguments }, b',')
+            .map(operand)
+            .collect::<Result<_>>()?;
+        let mut take = |key: &str| {
+            attributes.0.iter().position(|it| it.0 == key).map(|at| attributes.0.remove(at).1)
+        };
+        let located =
+            |problem: String| ImportError::Malformed(format!("line {line}, {name}: {problem}"));
+        let sharding = take("sharding").map(|text| text.parse()).transpose().map_err(located)?;
+        let domain =
+            take("domain").map(|text| Domain::parse(&text)).transpose().map_err(located)?;
+        let literal = if is_leaf { arguments } else { "" };
+        let instruction = Instruction {
+            name: name.into(),
+            shape,
+            opcode,
+            operands,
+            sharding,
+            domain,
+            literal,
+            attributes,
+            line,
+        };
+        if instruction.domain.is_some() != (opcode == "domain")
+            || opcode == "domain" && instruction.operands.len() != 1
+        {
+            return instruction.fail("a domain has one operand and a `domain` attribute");
+        }
+        Ok(instruction)
+    }
+
+    fn shape(&mut self, depth: usize) -> Result<Shape> {
+        check_depth(depth)?;
+        if self.eat("(") {
+            let mut elements = Vec::new();
+            while !self.eat(")") {
+                elements.push(self.shape(depth + 1)?);
+                self.eat(",");
+            }
+            return Ok(Shape::Tuple(elements));
+        }
+        let name = self.word();
+        let (Ok(dtype), true) = (name.parse::<DType>(), self.rest.starts_with('[')) else {
+            return if self.rest.starts_with('[') {
+                unsupported(format!("the element type {name}"))
+            } else {
+                self.fail("a shape")
+            };
+        };
+        // A dynamic extent takes as much time and memory as its bound.
+        let extents = items(inside(self.group()?), b',')
+            .map(|extent| extent.trim_start_matches("<=").parse());
+        let Ok(dims) = extents.collect() else { return self.fail("a shape with static extents") };
+        let ty = TensorType { dtype, dims };
+        if !ty.is_addressable() {
+            return malformed(format!("line {}: {ty} has too many elements", self.line));
+        }
+        if !self.rest.starts_with('{') {
+            return Ok(Shape::Array(ty, None));
+        }
+        let text = self.group()?;
+        if !self.layouts.contains_key(text) {
+            let Ok(layout) = text.parse() else { return self.fail("a layout before it") };
+            self.layouts.insert(text, Arc::new(layout));
+        }
+        Ok(Shape::Array(ty, Some(self.layouts[text].clone())))
+    }
+
+    fn attributes(&mut self) -> Result<Attributes<'a>> {
+        let mut attributes = Vec::new();
+        while self.eat(",") {
+            let key = self.word();
+            self.expect("=")?;
+            let Some(length) = balanced(self.rest, |byte| b",\n}".contains(&byte)) else {
+                return self.fail("a closing bracket or quote");
+            };
+            attributes.push((key, self.advance(length).trim().into()));
+        }
+        Ok(Attributes(attributes))
+    }
+
+    /// Four numbered tables: files, functions, places in files, and frames that name their callers.
+    fn stack_frames(&mut self) -> Result<Vec<Source>> {
+        let mut table = |title: &str| {
+            let mut rows = Vec::new();
+            let is_present = self.eat(title);
+            while is_present && self.skip_space().starts_with(|first: char| first.is_ascii_digit())
+            {
+                self.word();
+                rows.push(self.advance(self.rest.find('\n').unwrap_or(self.rest.len())).trim());
+            }
+            rows
+        };
+        let [files, _, places, rows] =
+            ["FileNames", "FunctionNames", "FileLocations", "StackFrames"].map(&mut table);
+        let number = |row: &str, key: &str| field(row, key, b' ')?.parse::<usize>().ok();
+        let mut frames: Vec<Source> = Vec::with_capacity(rows.len());
+        for row in rows {
+            let place =
+                number(row, "file_location_id").and_then(|id| places.get(id.checked_sub(1)?));
+            let file =
+                place.and_then(|place| files.get(number(place, "file_name_id")?.checked_sub(1)?));
+            let line = place.and_then(|place| number(place, "line")).unwrap_or(0);
+            let frame = Source::frame(&unquote(file.unwrap_or(&"")), line as u32);
+            let caller =
+                number(row, "parent_frame_id").and_then(|id| frames.get(id.checked_sub(1)?));
+            frames.push(match caller {
+                Some(caller) => frame.called_from(caller),
+                None => frame,
+            });
+        }
+        Ok(frames)
+    }
+
+    fn advance(&mut self, length: usize) -> &'a str {
+        let taken;
+        (taken, self.rest) = self.rest.split_at(length);
+        self.line += taken.bytes().filter(|&byte| byte == b'\n').count();
+        taken
+    }
+
+    fn skip_space(&mut self) -> &'a str {
+        loop {
+            self.advance(self.rest.len() - self.rest.trim_ascii_start().len());
+            let end = match self.rest.as_bytes() {
+                [b'/', b'/', ..] => "\n",
+                [b'/', b'*', ..] => "*/",
+                _ => return self.rest,
+            };
+            self.advance(self.rest.find(end).map_or(self.rest.len(), |at| at + end.len()));
+        }
+    }
+
+    fn word(&mut self) -> &'a str {
+        self.eat("%");
+        let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.-".contains(byte);
+        self.advance(self.rest.bytes().take_while(is_part).count())
+    }
+
+    fn eat(&mut self, token: &str) -> bool {
+        self.skip_space().starts_with(token) && !self.advance(token.len()).is_empty()
+    }
+
+    fn expect(&mut self, token: &str) -> Result<()> {
+        if self.eat(token) { Ok(()) } else { self.fail(&format!("`{token}`")) }
+    }
+
+    /// The bracket that comes next, up to its partner.
+    fn group(&mut self) -> Result<&'a str> {
+        match balanced(&self.rest[1..], |byte| b")]}".contains(&byte))
+            .filter(|length| length + 1 < self.rest.len())
+        {
+            Some(length) => Ok(self.advance(length + 2)),
+            None => self.fail("a closing bracket or quote"),
+        }
+    }
+
+    fn fail<T>(&self, expected: &str) -> Result<T> {
+        let found: String =
+            self.rest.trim_start().lines().next().unwrap_or("").chars().take(30).collect();
+        let found =
+            if found.is_empty() { "the end of the file".to_owned() } else { format!("`{found}`") };
+        malformed(format!("line {}: expected {expected}, not {found}", self.line))
+    }
+}
+
+/// The bytes before the first that `stops`, outside brackets and quotes. `None` if one stays open.
+fn balanced(text: &str, stops: impl Fn(u8) -> bool) -> Option<usize> {
+    let (mut bytes, mut depth) = (text.bytes().enumerate(), 0usize);
+    while let Some((index, byte)) = bytes.next() {
+        match byte {
+            _ if depth == 0 && stops(byte) => return Some(index),
+            b'(' | b'[' | b'{' => depth += 1,
+            b')' | b']' | b'}' => depth = depth.checked_sub(1)?,
+            b'"' => {
+                while bytes.find(|(_, byte)| b"\"\\".contains(byte))?.1 == b'\\' {
+                    bytes.next();
+                }
+            }
+            _ => {}
+        }
+    }
+    (depth == 0).then_some(text.len())
+}
+
+/// The text within a pair of brackets, or the text itself.
+pub(super) fn inside(text: &str) -> &str {
+    text.strip_prefix(['(', '[', '{'])
+        .and_then(|rest| rest.strip_suffix([')', ']', '}']))
+        .unwrap_or(text)
+}
+
+/// The parts of `text` between separators that are outside brackets and quotes.
+pub(super) fn items(mut text: &str, separator: u8) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        text = Some(text.trim_start()).filter(|rest| !rest.is_empty())?;
+        let (item, rest) =
+            text.split_at(balanced(text, |byte| byte == separator).unwrap_or(text.len()));
+        text = rest.get(1..).unwrap_or("");
+        Some(item.trim_end())
+    })
+}
+
+/// The keys and values of `{a=1, b=2}`.
+pub(super) fn fields(text: &str, separator: u8) -> impl Iterator<Item = (&str, &str)> {
+    let pairs = items(inside(text), separator).filter_map(|item| item.split_once('='));
+    pairs.map(|(key, value)| (key.trim_end(), value.trim_start()))
+}
+
+pub(super) fn field<'a>(text: &'a str, key: &str, separator: u8) -> Option<&'a str> {
+    fields(text, separator).find(|field| field.0 == key).map(|field| field.1)
+}
+
+/// A quoted string without its quotes and escapes; any other text is itself.
+pub(super) fn unquote(text: &str) -> String {
+    let Some(inner) = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) else {
+        return text.to_owned();
+    };
+    let (mut bytes, mut rest) = (Vec::with_capacity(inner.len()), inner.as_bytes());
+    while let [first, tail @ ..] = rest {
+        let byte;
+        (byte, rest) = match (first, tail) {
+            (b'\\', [a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', tail @ ..]) => {
+                ((a & 7) << 6 | (b & 7) << 3 | c & 7, tail)
+            }
+            (b'\\', [b'n', tail @ ..]) => (b'\n', tail),
+            (b'\\', [escaped, tail @ ..]) => (*escaped, tail),
+            _ => (*first, tail),
+        };
+        bytes.push(byte);
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
