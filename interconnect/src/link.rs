@@ -140,6 +140,7 @@ pub fn check(hardware: &Hardware, part: Part) -> Result<(), FaultError> {
     match part {
         Part::Chip(chip) => exists("chip", chip.0, hardware.chip_count()),
         Part::Host(host) => exists("host", host.0, hardware.host_count()),
+        Part::Machine => Ok(()),
         Part::Switch(switch) => {
             exists("optical switch", switch, Topology::new(hardware).switches())
         }

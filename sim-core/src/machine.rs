@@ -20,8 +20,8 @@ use bevy_ecs::system::SystemId;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Demand, DeviceId, EventQueue, Fault, FaultError, Hardware, Onset, Part, Placement, Plan,
-    SimTime, Transfer,
+    Demand, DeviceId, Effect, EventQueue, Fault, FaultError, Hardware, Onset, Part, Placement,
+    Plan, SimTime, Transfer,
 };
 
 /// A transfer, and the devices that post it.
@@ -42,7 +42,7 @@ pub struct Carrier {
 pub enum RunError {
     /// A simulated failure. The machine runs again once the fault is repaired.
     #[error("device {device} is down ({fault})")]
-    DeviceDown { device: DeviceId, fault: Fault },
+    DeviceDown { device: DeviceId, fault: Box<Fault> },
     /// A simulated failure, as above.
     #[error("{0}")]
     SliceCut(String),
@@ -53,6 +53,8 @@ pub enum RunError {
 
 enum Event {
     Begin(Fault),
+    /// A preemption's grace is over.
+    Take(Fault),
     Repair(Entity),
 }
 
@@ -71,6 +73,7 @@ pub struct Machine {
     launches: u64,
     events: EventQueue<Event>,
     awaiting_launch: Vec<Fault>,
+    incidents: Vec<Fault>,
     has_faults: bool,
     /// Counts the changes of faults.
     epoch: u64,
@@ -93,6 +96,7 @@ impl Machine {
             launches: 0,
             events: EventQueue::default(),
             awaiting_launch: Vec::new(),
+            incidents: Vec::new(),
             has_faults: false,
             epoch: 0,
             demands: FxHashMap::default(),
@@ -175,6 +179,16 @@ impl Machine {
         Ok(())
     }
 
+    pub fn has_incidents(&self) -> bool {
+        !self.incidents.is_empty()
+    }
+
+    /// Takes the preemption notices and bit flips that have come, and that `wanted` accepts. They
+    /// act on processes and on values, of which the machine knows nothing.
+    pub fn take_incidents(&mut self, wanted: impl Fn(&Fault) -> bool) -> Vec<Fault> {
+        self.incidents.extract_if(.., |fault| wanted(fault)).collect()
+    }
+
     /// Ends the active faults of `part`.
     pub fn repair(&mut self, part: Part) {
         self.end_faults(|fault| fault.part == part);
@@ -184,6 +198,7 @@ impl Machine {
     pub fn repair_all(&mut self) {
         self.events = EventQueue::default();
         self.awaiting_launch.clear();
+        self.incidents.clear();
         self.end_faults(|_| true);
     }
 
@@ -217,7 +232,15 @@ impl Machine {
         while let Some((at, event)) = self.events.pop_due(self.now) {
             changed = true;
             match event {
-                Event::Begin(fault) => {
+                Event::Begin(fault @ Fault { effect: Effect::BitFlip { .. }, .. }) => {
+                    self.incidents.push(fault)
+                }
+                Event::Begin(fault @ Fault { effect: Effect::Preempted { grace }, .. }) => {
+                    self.incidents.push(fault);
+                    self.events
+                        .push(at + SimTime::from_seconds(grace.as_secs_f64()), Event::Take(fault));
+                }
+                Event::Begin(fault) | Event::Take(fault) => {
                     let entity = self.world.spawn(ActiveFault(fault)).id();
                     if let Some(repair) = fault.repair {
                         self.events.push(at + repair, Event::Repair(entity));

@@ -90,14 +90,21 @@ impl Described {
     }
 
     pub fn results(&self) -> &Ports {
-        self.results.get_or_init(|| Ports::new(&self.program.compiled().results))
+        self.results.get_or_init(|| {
+            let mut ports = Ports::new(&self.program.compiled().results);
+            if ports.types.is_empty() {
+                // XLA gives an empty tuple one sharding, and the empty message means replicated.
+                ports.shardings = [""].into_iter().collect();
+            }
+            ports
+        })
     }
 
     /// A program on one device has no shardings at all.
-    fn shardings(&self, ports: &Ports) -> abi::Strings {
+    fn shardings(&self, shardings: &StringList) -> abi::Strings {
         match self.program.module().partition_count {
             1 => abi::Strings::default(),
-            _ => ports.shardings.as_strings(),
+            _ => shardings.as_strings(),
         }
     }
 
@@ -278,10 +285,10 @@ calls! {
 unlisted_calls! {
     ParameterShardings(args) {
         let described = described(args.executable)?;
-        args.num_parameters = described.shardings(described.parameters())
+        args.num_parameters = described.shardings(&described.parameters().shardings)
     }
     OutputShardings(args) {
         let described = described(args.executable)?;
-        args.num_outputs = described.shardings(described.results())
+        args.num_outputs = described.shardings(&described.results().shardings)
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 
 use tpusim_pjrt_abi as abi;
-use tpusim_runtime::{Code, Device, Error, MemoryKind, PLATFORM, Result, Topology};
+use tpusim_runtime::{ClientOptions, Code, Device, Error, MemoryKind, PLATFORM, Result, Topology};
 
 use crate::boundary::{
     Handle, calls, destroy, give, items, lend, object, serialized, text, unlisted_calls,
@@ -86,7 +86,11 @@ impl Description {
 }
 
 /// Takes the keyword arguments of JAX's `get_topology_desc` that change what is described.
+/// Without a name, it is the slice that a client would have.
 fn create(name: &str, options: &[(String, Value)]) -> Result<Topology> {
+    if name.is_empty() {
+        return Topology::of(&ClientOptions::from_environment()?);
+    }
     let mut slices = 1;
     for (key, value) in options {
         match (key.as_str(), value) {

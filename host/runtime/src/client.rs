@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::MutexGuard;
-use tpusim_core::{Bytes, DeviceId, Fault, Processes};
+use tpusim_core::{Bytes, DeviceId, Fault};
 use tpusim_eval::Shard;
 use tpusim_ir::{Layout, MemoryKind, TensorType};
 use tpusim_reports::Record;
@@ -39,28 +39,12 @@ struct Inner {
 impl Client {
     pub fn new(mut options: ClientOptions) -> Result<Self> {
         let chips = apply_switch(&mut options)?;
-        let mut processes = Processes::One;
-        let mut link = None;
-        if let Some(task) = &options.task {
-            (options.hardware, processes) = (task.hardware(&options.hardware)?, task.processes());
-            if task.count(&options.hardware) > 1 {
-                let alone = || {
-                    Error::new(
-                        Code::FailedPrecondition,
-                        "processes can share a slice only under `tpusim exec`",
-                    )
-                };
-                link =
-                    Some(Arc::new(Link::join(&options.launcher.take().ok_or_else(alone)?, task)?));
-            }
-        }
-        let topology = Arc::new(Topology::new(options.hardware.clone(), processes)?);
-        if link.is_some() {
-            options.faults.clear();
-        }
+        let topology = Arc::new(Topology::of(&options)?);
+        options.hardware = topology.hardware().clone();
+        let link = join_peers(&mut options)?;
         let engine = Arc::new(Engine::new(options.clone())?);
         hbm::install(engine.lock().machine.world_mut(), &options.hardware);
-        engine.lock().processes.push(std::process::id());
+        engine.lock().tenants.add(rustix::process::getpid());
         Ok(Self(Arc::new(Inner {
             backend: match (link, chips) {
                 (Some(link), _) => Backend::Shared(link),
@@ -304,6 +288,19 @@ impl Client {
         let hardware = self.topology().hardware();
         hardware.coords_of(hardware.chip_of(device))
     }
+}
+
+/// Joins the launcher's machine, if this process shares its slice. The launcher then has the faults
+/// and keeps the record.
+fn join_peers(options: &mut ClientOptions) -> Result<Option<Arc<Link>>> {
+    let Some(task) = options.task.as_ref().filter(|task| task.count(&options.hardware) > 1) else {
+        return Ok(None);
+    };
+    let alone = || {
+        Error::new(Code::FailedPrecondition, "processes can share a slice only under `tpusim exec`")
+    };
+    options.faults.clear();
+    Ok(Some(Arc::new(Link::join(&options.launcher.take().ok_or_else(alone)?, task)?)))
 }
 
 /// The real chips, if the options' choice of backend leads to them.

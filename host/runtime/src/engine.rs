@@ -15,6 +15,7 @@ use tpusim_eval::{Host, Observed, Shard};
 use tpusim_reports::Record;
 
 use crate::hosts::Cluster;
+use crate::incidents::{Tenants, flip_bits};
 use crate::launcher::{Reporter, unexpected};
 use crate::tally::Tally;
 use crate::{ClientOptions, Error, Program, Result};
@@ -34,8 +35,7 @@ pub(crate) struct State {
     /// Stretches of the run that are also tallied on their own, by id.
     measurements: BTreeMap<u64, Tally>,
     reporter: Option<Reporter>,
-    /// The processes that use the machine, which a preemption ends.
-    pub processes: Vec<u32>,
+    pub tenants: Tenants,
 }
 
 /// What can be asked of a machine from any process. Faults are in the words of `--fault`.
@@ -90,7 +90,7 @@ impl Engine {
             machine,
             cluster,
             heading: options.heading(),
-            processes: Vec::new(),
+            tenants: Tenants::default(),
             tally: Tally::default(),
             measurements: BTreeMap::new(),
             reporter: options.launcher.as_deref().map(Reporter::connect).transpose()?,
@@ -140,9 +140,10 @@ impl Engine {
         // A plan without parameters is timed first, so that a fault stops its callbacks too.
         let is_static = program.compiled.unknowns.is_empty();
         let early = is_static.then(|| self.predict(program)).transpose()?;
-        let outcome = loaded.evaluator.run(arguments, host, &self.is_interrupted)?;
+        let mut outcome = loaded.evaluator.run(arguments, host, &self.is_interrupted)?;
         let predicted =
             early.map_or_else(|| self.lock().time(program, Some(&outcome.observed)), Ok)?;
+        flip_bits(&mut self.lock().machine, program.devices(), &mut outcome.results)?;
         if let Some(started) = started {
             self.pace(started, predicted);
         }
@@ -189,6 +190,7 @@ impl State {
                 let fault: Fault = fault.parse()?;
                 self.machine.inject(fault)?;
                 self.heading.faults.push(fault.to_string());
+                self.tenants.serve_notice(&mut self.machine);
                 Answer::Done
             }
             Command::Repair { fault: Some(fault) } => {
@@ -197,6 +199,7 @@ impl State {
             }
             Command::Repair { fault: None } => {
                 self.machine.repair_all();
+                self.tenants.reprieve();
                 self.heading.faults.clear();
                 Answer::Done
             }
@@ -209,7 +212,9 @@ impl State {
         let parameters =
             izip!(&bound, unknowns).map(|(value, it)| value.unwrap_or(it.assumed)).collect_vec();
         let assumed = bound.iter().positions(Option::is_none).collect_vec();
-        let timing = self.machine.run_shared(&program.plan, &program.placement, &parameters)?;
+        let timing = self.machine.run_shared(&program.plan, &program.placement, &parameters);
+        self.tenants.serve_notice(&mut self.machine);
+        let timing = timing?;
         if !self.tally.profiles.contains_key(&program.fingerprint()) {
             self.cluster.compile(
                 &mut self.machine,
@@ -251,6 +256,7 @@ impl State {
             last.observed = self.heading.observed.clone();
             reporter.finish(last);
         }
+        self.tenants.reprieve();
         // A host that is down cannot be told, and the machine is not used again.
         drop(self.cluster.shut_down(&mut self.machine));
     }

@@ -128,7 +128,7 @@ impl Server {
 
     /// A task joins its peers' newest machine, unless its place there is taken: it has then been
     /// restarted, and so is the machine.
-    fn join(&self, task: &Task, process: Option<u32>) -> Result<usize> {
+    fn join(&self, task: &Task, process: Option<rustix::process::Pid>) -> Result<usize> {
         let mut machines = self.machines.lock();
         let is_peer = |other: &Task| *other == Task { index: other.index, ..task.clone() };
         let newest = machines.iter().rposition(|sharing| sharing.tasks.iter().all(is_peer));
@@ -141,7 +141,7 @@ impl Server {
             }
         };
         machines[number].tasks.push(task.clone());
-        machines[number].machine.engine.lock().processes.extend(process);
+        process.into_iter().for_each(|it| machines[number].machine.engine.lock().tenants.add(it));
         Ok(number)
     }
 }

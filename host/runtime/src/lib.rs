@@ -39,6 +39,7 @@ mod executable;
 mod hbm;
 mod host_array;
 pub mod hosts;
+mod incidents;
 pub mod launcher;
 pub mod libtpu;
 mod options;

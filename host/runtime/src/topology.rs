@@ -6,7 +6,7 @@ use rustc_hash::FxBuildHasher;
 use tpusim_core::{Device, Hardware, Processes};
 use tpusim_ir::{Layout, TensorType};
 
-use crate::{Error, Result};
+use crate::{ClientOptions, Error, Result};
 
 pub const PLATFORM: &str = "tpu";
 
@@ -18,8 +18,16 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub fn new(hardware: Hardware, processes: Processes) -> Result<Self> {
+    fn new(hardware: Hardware, processes: Processes) -> Result<Self> {
         Ok(Self { devices: hardware.devices(processes)?, hardware, processes })
+    }
+
+    /// What a client with these options sees.
+    pub fn of(options: &ClientOptions) -> Result<Self> {
+        match &options.task {
+            Some(task) => Self::new(task.hardware(&options.hardware)?, task.processes()),
+            None => Self::new(options.hardware.clone(), Processes::One),
+        }
     }
 
     /// Slices that are only described, with one process on each host as on a real pod.

@@ -192,9 +192,12 @@ impl<'a> Launch<'a> {
     /// in the same phase, or replaced by one that is as far along.
     fn is_as_it_was(&self, before: &[Flight], start: SimTime) -> bool {
         let tolerance = (self.machine.now - start).0 / 1_000_000;
-        let is_alike = |(old, new): (&Flight, &Flight)| match progress_since(new, before, start) {
-            Some(_) => old.slot == new.slot && old.is_streaming() == new.is_streaming(),
+        let is_as_far = |old: &Flight, new: &Flight| match progress_since(new, before, start) {
+            Some(_) => old.is_streaming() == new.is_streaming(),
             None => old.transfer == new.transfer && old.left.0.abs_diff(new.left.0) <= tolerance,
+        };
+        let is_alike = |(old, new): (&Flight, &Flight)| {
+            (old.slot, old.tag) == (new.slot, new.tag) && is_as_far(old, new)
         };
         before.len() == self.flights.len() && before.iter().zip(&self.flights).all(is_alike)
     }

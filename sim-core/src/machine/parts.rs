@@ -40,7 +40,8 @@ impl Degraded {
     /// How many times as long the part takes: infinitely long when it is down.
     pub fn slowdown(&self) -> f64 {
         match self.cause.effect {
-            Effect::Down => f64::INFINITY,
+            Effect::Down | Effect::Preempted { .. } => f64::INFINITY,
+            Effect::BitFlip { .. } => 1.0,
             Effect::Slow(factor) => factor,
         }
     }
@@ -90,6 +91,7 @@ pub(super) fn mark(
                     vec![]
                 }
             }
+            Part::Machine => (0..hardware.chip_count()).map(ChipId).collect(),
             Part::Link(..) | Part::Switch(_) => vec![],
         };
         let per_chip = hardware.chip().cores_per_chip as usize;
@@ -113,8 +115,8 @@ pub(super) fn slowest(
         a_state.slowdown().total_cmp(&b_state.slowdown()).then(b.0.cmp(&a.0))
     });
     match worst {
-        Some((core, state)) if state.cause.effect == Effect::Down => {
-            Err(RunError::DeviceDown { device: core.0, fault: state.cause })
+        Some((core, state)) if state.slowdown().is_infinite() => {
+            Err(RunError::DeviceDown { device: core.0, fault: Box::new(state.cause) })
         }
         _ => Ok(worst.map_or(1.0, |(_, state)| state.slowdown())),
     }

@@ -81,7 +81,8 @@ pub struct Port {
     pub name: String,
     pub sharding: Option<Arc<Sharding>>,
     pub memory: MemoryKind,
-    /// A layout that the user asked for, in XLA's text: `{0,1}` or `{1,0:T(8,128)}`.
+    /// A layout that the user asked for, in XLA's text: `{0,1}` or `{1,0:T(8,128)}`. Or
+    /// [`Self::AUTOMATIC_LAYOUT`].
     pub layout: Option<String>,
     /// The caller gives this parameter's buffer up.
     pub donated: bool,
@@ -108,6 +109,11 @@ pub struct Location {
     /// The innermost frame of the user's own code; empty when unknown.
     pub file: Arc<str>,
     pub line: u32,
+}
+
+impl Port {
+    /// Leaves the layout to the compiler, which need not choose the default.
+    pub const AUTOMATIC_LAYOUT: &str = "auto";
 }
 
 impl Module {

@@ -47,6 +47,6 @@ fn check_owner(stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-pub(super) fn peer_process(stream: &UnixStream) -> Option<u32> {
-    Some(rustix::net::sockopt::socket_peercred(stream).ok()?.pid.as_raw_pid() as u32)
+pub(super) fn peer_process(stream: &UnixStream) -> Option<rustix::process::Pid> {
+    Some(rustix::net::sockopt::socket_peercred(stream).ok()?.pid)
 }

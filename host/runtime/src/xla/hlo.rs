@@ -1,6 +1,6 @@
 //! One device's scheduled program as an `HloModuleProto`, which is how `as_text()` wants it.
 //!
-//! Collectives are HLO's own. Every other kernel is a custom call that is named after its kind,
+//! Collectives and host copies are HLO's own. Every other kernel is a custom call that is named after its kind,
 //! since no code is generated for it; the blocks of a loop or conditional are its computations.
 
 use itertools::{Itertools, izip};
@@ -8,7 +8,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 use tpusim_compiler::{Line, Listing, Placed};
 use tpusim_core::Transfer;
-use tpusim_ir::{DType, Layout, Module, TensorType};
+use tpusim_ir::{DType, Layout, MemoryKind, Module, TensorType};
 
 use super::hlo_messages::*;
 use super::op_sharding;
@@ -30,8 +30,7 @@ pub fn optimized_module(program: &Program) -> Vec<u8> {
         let output_shape_index = Vec::from_iter(is_tuple.then_some((*result)? as i64));
         Some(Alias { output_shape_index, parameter_number: parameter as i64, kind: MAY_ALIAS })
     };
-    let shapes =
-        |ports: &[Placed]| ports.iter().map(|port| shape(&port.tile, &port.layout)).collect_vec();
+    let shapes = |ports: &[Placed]| ports.iter().map(port_shape).collect_vec();
     let layout =
         program_shape(shapes(&compiled.parameters), one_or_tuple(shapes(&compiled.results)));
     let hlo = HloModule {
@@ -138,7 +137,12 @@ impl Writer<'_> {
                 source_line: location.line as i32,
             });
         let kernel = Instruction { operand_ids, called_computation_ids, metadata, ..kernel };
-        let id = body.push(self.with_opcode(kernel, line));
+        let id = match (&line.transfer, &operands[..], &shapes[..]) {
+            (Some(Transfer::ToHost(_) | Transfer::FromHost(_)), [source], [copy]) => {
+                self.host_copy(body, kernel, self.shapes[source].clone(), copy.clone())
+            }
+            _ => body.push(self.with_opcode(kernel, line)),
+        };
         if let [only] = &line.results[..] {
             body.ids.insert(only.id, id);
             return;
@@ -152,6 +156,25 @@ impl Writer<'_> {
             let id = body.push(element);
             body.ids.insert(result.id, id);
         }
+    }
+
+    /// Returns the id of its end.
+    fn host_copy(
+        &mut self,
+        body: &mut Body,
+        kernel: Instruction,
+        source: Shape,
+        copy: Shape,
+    ) -> i64 {
+        let context = shape(&TensorType::scalar(DType::U32), &Layout::default());
+        let start =
+            self.instruction("copy-start", one_or_tuple(vec![copy.clone(), source, context]));
+        let start = body.push(Instruction {
+            operand_ids: kernel.operand_ids,
+            metadata: kernel.metadata,
+            ..start
+        });
+        body.push(Instruction { operand_ids: vec![start], ..self.instruction("copy-done", copy) })
     }
 
     fn with_opcode(&mut self, mut instruction: Instruction, line: &Line) -> Instruction {
@@ -253,6 +276,11 @@ fn one_or_tuple(shapes: Vec<Shape>) -> Shape {
             Shape { element_type: primitive_type("tuple"), tuple_shapes, ..Shape::default() }
         }
     }
+}
+
+fn port_shape(port: &Placed) -> Shape {
+    let memory_space = if port.memory == MemoryKind::Device { Layout::HBM } else { Layout::HOST };
+    shape(&port.tile, &Layout { memory_space, ..port.layout.clone() })
 }
 
 fn shape(ty: &TensorType, layout: &Layout) -> Shape {

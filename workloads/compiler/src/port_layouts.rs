@@ -1,0 +1,72 @@
+//! The layouts of a program's parameters and results, where they are not the default.
+
+use tpusim_ir::{Dims, Layout, Module, OpId, OpKind, Port, SecondaryMap, Value};
+
+const CONSTRAINT: &str = "LayoutConstraint";
+
+pub(crate) struct PortLayouts<'a> {
+    module: &'a Module,
+    definitions: SecondaryMap<Value, Option<OpId>>,
+}
+
+impl<'a> PortLayouts<'a> {
+    pub fn new(module: &'a Module) -> Self {
+        Self { module, definitions: module.definitions() }
+    }
+
+    /// The layout that a port asks for, or that XLA would choose for it.
+    ///
+    /// An automatic parameter is row-major. An automatic result keeps the order that its data
+    /// already has, so that a transpose is free. Any result follows a constraint that makes it.
+    pub fn of(&self, port: &Port, value: Value) -> Option<Layout> {
+        let is_automatic = port.layout.as_deref() == Some(Port::AUTOMATIC_LAYOUT);
+        let rank = self.module[value].rank();
+        let chosen = || {
+            let order = self
+                .inherited(value, is_automatic)
+                .or_else(|| is_automatic.then(|| row_major(rank)));
+            order.map(|minor_to_major| Layout { minor_to_major, ..Layout::default() })
+        };
+        let given = stated(port).or_else(|| self.module.layouts[value].as_deref().cloned());
+        given.or_else(chosen).filter(|layout| layout.suits(rank))
+    }
+
+    /// Follows a value back to a constraint or, if its layout is automatic, to a parameter.
+    fn inherited(&self, mut value: Value, is_automatic: bool) -> Option<Dims> {
+        let module = self.module;
+        let rank = module[value].rank();
+        // Where each dimension of `value` ends up in the port.
+        let mut becomes: Dims = (0..rank).collect();
+        let in_port = |order: &[usize], becomes: &Dims| {
+            order.iter().map(|&dim| becomes.get(dim).copied()).collect()
+        };
+        while let Some(op) = self.definitions[value].map(|op| &module[op]) {
+            match &op.kind {
+                OpKind::CustomCall(call) if call.target == CONSTRAINT => {
+                    return in_port(call.result_layouts.first()?, &becomes);
+                }
+                OpKind::ShardingConstraint(_) => {}
+                OpKind::Transpose { permutation } if is_automatic => {
+                    permutation
+                        .iter()
+                        .zip(becomes.clone())
+                        .for_each(|(&from, to)| becomes[from] = to);
+                }
+                kind if is_automatic && kind.is_elementwise() => {}
+                _ => return None,
+            }
+            value = *op.operands.iter().find(|&&operand| module[operand].rank() == rank)?;
+        }
+        let mut parameters = module[module.main].parameters.iter().filter(|_| is_automatic);
+        let port = &module.parameters[parameters.position(|&parameter| parameter == value)?];
+        in_port(&stated(port).map_or_else(|| row_major(rank), |it| it.minor_to_major), &becomes)
+    }
+}
+
+fn stated(port: &Port) -> Option<Layout> {
+    port.layout.as_ref()?.parse().ok()
+}
+
+fn row_major(rank: usize) -> Dims {
+    (0..rank).rev().collect()
+}
