@@ -1,9 +1,10 @@
 //! From the traffic of a run to bytes and utilisation per axis, and the hottest links by name.
 
-use tpusim_core::{AxisUse, Footprint, Hardware, LinkUse, NetworkUse, SimTime, Traffic};
+use rustc_hash::FxHashMap;
+use tpusim_core::{AxisUse, Footprint, Hardware, LinkLoad, LinkUse, NetworkUse, SimTime, Traffic};
 
 use crate::Topology;
-use crate::link::{DCN, DIE, KINDS, LinkId, PCIE, PORTS, cables};
+use crate::link::{DCN, DIE, KINDS, LinkId, PCIE, cables};
 
 const HOTTEST_LINKS: usize = 16;
 
@@ -13,11 +14,13 @@ pub fn network_use(hardware: &Hardware, traffic: &Traffic, elapsed: SimTime) -> 
         return NetworkUse::default();
     }
     let (topology, elapsed) = (Topology::new(hardware), elapsed.seconds());
-    let totals = link_totals(&topology, traffic.parts());
+    // When every line repeats the first, only that one is visited, and it counts for them all.
+    let is_folded = traffic.parts().all(|(footprint, _)| footprint.is_folded);
+    let totals = link_totals(&topology, traffic.parts(), !is_folded);
     let mut axes = KINDS.map(|axis| AxisUse { axis: axis.to_owned(), ..AxisUse::default() });
     let mut hottest: Vec<(LinkId, f64, f64)> = Vec::new();
-    for (id, &(bytes, seconds)) in totals.iter().enumerate().filter(|(_, total)| total.0 > 0.0) {
-        let (link, utilisation) = (LinkId(id as u32), seconds / elapsed);
+    for LinkLoad { link, bytes, seconds } in totals {
+        let (link, utilisation) = (LinkId(link), seconds / elapsed);
         let axis = &mut axes[link.kind()];
         axis.bytes += bytes;
         axis.utilisation += utilisation;
@@ -30,8 +33,10 @@ pub fn network_use(hardware: &Hardware, traffic: &Traffic, elapsed: SimTime) -> 
         }
     }
     for (kind, axis) in axes.iter_mut().enumerate() {
-        axis.utilisation /= 2.0 * f64::from(cable_count(&topology, kind));
-        axis.bytes = axis.bytes.round();
+        let (cables, lines) = cables_and_lines(&topology, kind);
+        let copies = if is_folded { f64::from(lines) } else { 1.0 };
+        axis.utilisation *= copies / (2.0 * f64::from(cables));
+        axis.bytes = (axis.bytes * copies).round();
     }
     let describe = |(link, bytes, utilisation): (LinkId, f64, f64)| {
         let (from, to) = ends(&topology, link);
@@ -43,38 +48,42 @@ pub fn network_use(hardware: &Hardware, traffic: &Traffic, elapsed: SimTime) -> 
     }
 }
 
-/// The bytes and busy seconds of every link, by id.
+/// The sums for each link that carried anything, in the order of their ids.
 pub(crate) fn link_totals<'a>(
     topology: &Topology,
     parts: impl IntoIterator<Item = (&'a Footprint, f64)>,
-) -> Vec<(f64, f64)> {
-    let hardware = &topology.hardware;
-    let mut totals = vec![(0.0, 0.0); (hardware.chip_count() * PORTS) as usize];
-    let (folded, full): (Vec<_>, Vec<_>) = parts.into_iter().partition(|(part, _)| part.is_folded);
-    let add = |totals: &mut [(f64, f64)], parts: &[(&Footprint, f64)]| {
-        for (load, scale) in
-            parts.iter().flat_map(|(f, scale)| f.loads.iter().map(move |l| (l, scale)))
-        {
-            let total = &mut totals[load.link as usize];
-            *total = (total.0 + load.bytes * scale, total.1 + load.seconds * scale);
-        }
+    unfold: bool,
+) -> Vec<LinkLoad> {
+    let (mut folded, mut totals) = (FxHashMap::default(), FxHashMap::default());
+    let add = |sums: &mut FxHashMap<u32, LinkLoad>, link: u32, load: &LinkLoad, scale: f64| {
+        let sum = sums.entry(link).or_insert(LinkLoad { link, bytes: 0.0, seconds: 0.0 });
+        sum.bytes += load.bytes * scale;
+        sum.seconds += load.seconds * scale;
     };
-    add(&mut totals, &folded);
+    for (footprint, scale) in parts {
+        let sums = if footprint.is_folded && unfold { &mut folded } else { &mut totals };
+        footprint.loads.iter().for_each(|load| add(sums, load.link, load, scale));
+    }
     if !folded.is_empty() {
         for link in cables(topology).iter().flat_map(|cable| cable.ids(topology)) {
-            totals[link.0 as usize] = totals[link.representative(hardware).0 as usize];
+            if let Some(load) = folded.get(&link.representative(&topology.hardware).0) {
+                add(&mut totals, link.0, load, 1.0);
+            }
         }
     }
-    add(&mut totals, &full);
+    let mut totals: Vec<_> = totals.into_values().filter(|load| load.bytes > 0.0).collect();
+    totals.sort_unstable_by_key(|load| load.link);
     totals
 }
 
-fn cable_count(topology: &Topology, kind: usize) -> u32 {
+/// How many cables of a kind there are, and in how many lines that repeat each other.
+fn cables_and_lines(topology: &Topology, kind: usize) -> (u32, u32) {
     let hardware = &topology.hardware;
+    let (chips, hosts) = (hardware.chip_count(), hardware.host_count());
     match kind {
-        DIE | PCIE => hardware.chip_count(),
-        DCN => hardware.host_count(),
-        axis => topology.cables_along(axis) * hardware.slices(),
+        DIE | PCIE => (chips, chips),
+        DCN => (hosts, hosts),
+        axis => (topology.cables_along(axis) * hardware.slices(), chips / topology.extents[axis]),
     }
 }
 

@@ -65,7 +65,9 @@ pub enum HardwareError {
     NotTwistable(String),
     #[error("a process cannot have {chips} chips on a host with {host}: use 1, 2, 4 or all")]
     ChipsPerProcess { chips: u32, host: u32 },
-    #[error("a chip with {cores} TensorCores cannot be {devices} devices: it is 1, or 2 if even")]
+    #[error(
+        "{cores} TensorCores as {devices} devices: a chip has up to 8, shared evenly by 1 or 2"
+    )]
     DevicesPerChip { cores: u32, devices: u32 },
 }
 
@@ -119,7 +121,7 @@ impl Hardware {
     /// The same slice with other figures for its chips.
     pub fn with_chip(self, chip: ChipSpec) -> Result<Self, HardwareError> {
         let (cores, devices) = (chip.cores_per_chip, chip.devices_per_chip);
-        if devices > 2 || cores % devices != 0 {
+        if cores > 8 || devices > 2 || cores % devices != 0 {
             return Err(HardwareError::DevicesPerChip { cores, devices });
         }
         Ok(Self { chip, ..self })
@@ -271,5 +273,7 @@ mod tests {
         let error = slice("v6e-256").with_slices(1025).unwrap_err();
         assert!(error.to_string().contains("262144"));
         assert!(slice("v6e-256").with_slices(0).is_err());
+        let huge = ChipSpec { cores_per_chip: 4096, ..Generation::V6e.spec().clone() };
+        assert!(slice("v6e-256").with_chip(huge).unwrap_err().to_string().contains("up to 8"));
     }
 }

@@ -139,7 +139,7 @@ impl FromStr for Bytes {
         let prefix = unit.strip_suffix(['b', 'B']).or(unit.is_empty().then_some(""));
         let scale = prefix.and_then(prefix_scale).ok_or_else(error)?;
         let bytes = number * scale;
-        let is_whole = scale > 1.0 || bytes.fract() == 0.0;
+        let is_whole = scale > 1.0 || (bytes.fract() == 0.0 && !may_be_thousands(text));
         (is_whole && bytes < u64::MAX as f64).then(|| Self(bytes.round() as u64)).ok_or_else(error)
     }
 }
@@ -182,12 +182,19 @@ pub fn parse_number(text: &str) -> Result<f64, UnitError> {
 
 /// Reads a whole number that is not negative: `8192`, `4.0`, `1e6`, `15T`.
 pub fn parse_count(text: &str) -> Result<u64, UnitError> {
-    let whole = |number: &f64| number.fract() == 0.0 && *number < u64::MAX as f64;
+    let whole = |number: &f64| {
+        number.fract() == 0.0 && *number < u64::MAX as f64 && !may_be_thousands(text)
+    };
     let scaled = || parse_number(text).ok().filter(whole).map(|number| number as u64);
     text.parse()
         .ok()
         .or_else(scaled)
         .ok_or_else(|| UnitError::new(text, "a whole number from 0 up"))
+}
+
+/// `64.000` is 64 to some writers and 64,000 to others.
+fn may_be_thousands(text: &str) -> bool {
+    text.trim().trim_end_matches(['b', 'B', ' ']).ends_with(".000")
 }
 
 /// Splits `1.5e3 ms` into its number, which is finite and not negative, and its unit.
@@ -274,7 +281,7 @@ mod tests {
         for text in ["", "-1", "1 GB", "nan", "inf", "1e99", "5m"] {
             assert!(text.parse::<SimTime>().is_err(), "{text}");
         }
-        for text in ["1 s", "1.5", "1e30", "3 iB", "90 GB/s", "1,024"] {
+        for text in ["1 s", "1.5", "1e30", "3 iB", "90 GB/s", "1,024", "64.000"] {
             assert!(text.parse::<Bytes>().is_err(), "{text}");
         }
         for text in ["90 gb/s", "90 GB", "1us"] {

@@ -2,13 +2,14 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use tpusim_core::{Footprint, Groups, Hardware, Placement};
+use tpusim_core::{Footprint, Groups, Hardware, Placement, SimTime, Traffic};
 
 use super::layout;
 use super::pattern::{Pattern, Site};
 use crate::Topology;
+use crate::link::PORTS;
 use crate::network::Damage;
-use crate::usage::link_totals;
+use crate::usage::{link_totals, network_use};
 
 fn hardware() -> impl Strategy<Value = Hardware> {
     let names =
@@ -45,7 +46,11 @@ fn assert_close(a: &[f64], b: &[f64]) {
 }
 
 fn bytes(hardware: &Hardware, footprint: &Footprint) -> Vec<f64> {
-    link_totals(&Topology::new(hardware), [(footprint, 1.0)]).iter().map(|load| load.0).collect()
+    let mut bytes = vec![0.0; (hardware.chip_count() * PORTS) as usize];
+    for load in link_totals(&Topology::new(hardware), [(footprint, 1.0)], true) {
+        bytes[load.link as usize] = load.bytes;
+    }
+    bytes
 }
 
 fn assert_agree(hardware: &Hardware, fast: &Pattern, slow: &Pattern) {
@@ -56,6 +61,13 @@ fn assert_agree(hardware: &Hardware, fast: &Pattern, slow: &Pattern) {
         &[slow.local_seconds, slow.host_seconds],
     );
     assert_eq!(fast.chain, slow.chain);
+    let [fast, slow] = [fast, slow].map(|pattern| {
+        let traffic = Traffic::of(pattern.footprint.clone(), 1e15);
+        let axes = network_use(hardware, &traffic, SimTime::from_seconds(1.0)).axes.into_iter();
+        axes.flat_map(|axis| [axis.bytes, axis.utilisation]).collect::<Vec<_>>()
+    });
+    assert_eq!(fast.len(), slow.len());
+    assert_close(&fast, &slow);
 }
 
 proptest! {
@@ -80,7 +92,7 @@ proptest! {
         with_site(&hardware, &groups(&hardware, mask), |site| {
             let ici = |pattern: Pattern| {
                 let loads = bytes(&hardware, &pattern.footprint);
-                loads.chunks(12).flat_map(|ports| &ports[..6]).copied().collect::<Vec<_>>()
+                loads.chunks(PORTS as usize).flat_map(|ports| &ports[..6]).copied().collect::<Vec<_>>()
             };
             assert_close(&ici(site.all_to_all(site.grids().as_ref())), &ici(site.all_to_all(None)));
         });
