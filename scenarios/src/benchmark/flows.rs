@@ -63,6 +63,9 @@ impl Flows {
             }
             self.lines.push(table.line);
         }
+        if self.lines.is_empty() {
+            problems.add(table.origin(), "there is a header but no flows");
+        }
         problems.into_result()
     }
 
