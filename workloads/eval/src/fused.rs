@@ -29,7 +29,7 @@ use self::machine::Instruction;
 pub(crate) use self::monoid::Monoid;
 pub(crate) use self::narrow::round_to_bf16;
 use self::nest::Schedule;
-pub(crate) use self::tape::{Array, Tape};
+pub(crate) use self::tape::{Array, Counter, Tape};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -105,8 +105,8 @@ impl Fusion {
     ) -> Self {
         let (reduced, reduction) = reduction.unzip();
         Self {
+            code: compiler.finish(stores, reduced, dims.is_empty()),
             dims,
-            code: compiler.finish(stores, reduced),
             reduction,
             result_shapes,
             schedules: Default::default(),

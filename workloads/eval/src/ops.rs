@@ -20,9 +20,12 @@ mod reduce;
 mod refusals;
 mod region;
 mod scatter;
+mod single_index;
 mod sort;
+mod unreduced;
 mod window;
 
+use std::cell::OnceCell;
 use std::mem::Discriminant;
 use std::sync::Arc;
 
@@ -51,6 +54,8 @@ pub(crate) struct Lowering<'a> {
     groups: FxHashMap<tpusim_ir::Groups, Arc<Groups>>,
     /// How each value that is ever transposed is transposed.
     transpositions: FxHashMap<Value, &'a Dims>,
+    arrivals: FxHashMap<Value, unreduced::Arrival>,
+    definitions: OnceCell<SecondaryMap<Value, Option<OpId>>>,
     /// Whether this is per-device code.
     manual: bool,
 }
@@ -74,6 +79,8 @@ impl<'a> Lowering<'a> {
             seen: Vec::new(),
             groups: FxHashMap::default(),
             transpositions: module.ops.values().filter_map(transposition).collect(),
+            arrivals: FxHashMap::default(),
+            definitions: OnceCell::new(),
             manual: module.replica_count > 1,
         }
     }
@@ -164,7 +171,7 @@ impl<'a> Lowering<'a> {
             OpKind::While => return self.repeat(op, x),
             OpKind::Case => return self.branch(op, x[0], &types),
             OpKind::Send { .. } | OpKind::Recv { .. } => return Ok(self.transfer(op, x, &types)),
-            OpKind::ManualComputation(manual) => return self.manual_computation(manual, op, x),
+            OpKind::ManualComputation(manual) => return self.manual_computation(manual, op),
             OpKind::Composite(composite) => return self.composite(composite, op, x, &types),
             OpKind::CustomCall(call) => return self.custom_call(call, op, x, &types),
             OpKind::OptimizationBarrier | OpKind::ShardingConstraint(_) => return Ok(x.into()),

@@ -83,6 +83,7 @@ pub(crate) enum Role {
     /// A dynamic slice, with the dimension of each index.
     Slice(Dims),
     UpdateSlice(Dims),
+    Concatenate(usize),
 }
 
 pub(crate) enum Op {

@@ -136,12 +136,25 @@ unsafe fn copy_tiles(
                         rows,
                     );
                 } else {
+                    // Rows a power of two apart share cache sets, so each is read only once.
+                    let (mut staging, pitch) = (
+                        std::mem::MaybeUninit::<[u128; TILE * TILE]>::uninit(),
+                        (TILE * size) as isize,
+                    );
+                    let (staging, size_step) = (staging.as_mut_ptr().cast(), size as isize);
                     copy_block(
                         size,
                         from,
+                        staging,
+                        &Axis { size: length, strides: [row.strides[0], pitch] },
+                        &Axis { size: rows, strides: [size_step; 2] },
+                    );
+                    copy_block(
+                        size,
+                        staging,
                         to,
-                        &Axis { size: rows, ..across },
-                        &Axis { size: length, ..row },
+                        &Axis { size: rows, strides: [size_step, across.strides[1]] },
+                        &Axis { size: length, strides: [pitch, row.strides[1]] },
                     );
                 }
             }
@@ -206,6 +219,34 @@ unsafe fn copy_block_of<T: Copy>(from: *const T, to: *mut T, rows: &Axis<2>, row
                             row.size,
                             #[inline(always)]
                             |start| store(start, eight),
+                        );
+                    } else if row.strides == [2 * size, size] && row.size >= 8 && size == 4 {
+                        for_each_eight(
+                            row.size,
+                            #[inline(always)]
+                            |start| {
+                                store(
+                                    start,
+                                    std::array::from_fn(
+                                        #[inline(always)]
+                                        |lane| from.add(2 * (start + lane)).read_unaligned(),
+                                    ),
+                                )
+                            },
+                        );
+                    } else if row.strides == [-size, size] && row.size >= 8 && size == 4 {
+                        for_each_eight(
+                            row.size,
+                            #[inline(always)]
+                            |start| {
+                                store(
+                                    start,
+                                    std::array::from_fn(
+                                        #[inline(always)]
+                                        |lane| from.sub(start + lane).read_unaligned(),
+                                    ),
+                                )
+                            },
                         );
                     } else {
                         for index in 0..row.size as isize {

@@ -271,8 +271,12 @@ impl Compiler {
         mut self,
         stores: &[(Register, DType)],
         reduced: Option<Register>,
+        scalar: bool,
     ) -> Code {
         let stored = self.distinct_results(stores);
+        if !scalar {
+            self.pair_up(stored.iter().copied().chain(reduced));
+        }
         let last_use = self.last_uses(stored.iter().copied().chain(reduced));
         let mut ports = vec![u32::MAX; self.registers.len()];
         stored.iter().enumerate().for_each(|(index, register)| {
@@ -355,6 +359,45 @@ impl Compiler {
             });
         }
         results
+    }
+
+    /// Merges arithmetic into its only user, which saves a store and a load for each element.
+    fn pair_up(&mut self, results: impl Iterator<Item = Register>) {
+        let computed = |registers: &[(Definition, usize)], index: usize| {
+            if let Definition::Computed(instruction) = registers[index].0 {
+                Some(instruction)
+            } else {
+                None
+            }
+        };
+        let mut uses = vec![0u32; self.registers.len()];
+        results.for_each(|register| uses[register.0 as usize] += 1);
+        for [a, b, c] in
+            (0..uses.len()).filter_map(|index| Some(computed(&self.registers, index)?.operands))
+        {
+            // A kernel with fewer than three operands repeats its first.
+            [a, b]
+                .into_iter()
+                .chain((c != a).then_some(c))
+                .for_each(|operand| uses[operand as usize] += 1);
+        }
+        for index in 0..uses.len() {
+            let Some(outer) = computed(&self.registers, index) else { continue };
+            let merged = |side: usize| {
+                let inner = computed(&self.registers, outer.operands[side] as usize)
+                    .filter(|_| uses[outer.operands[side] as usize] == 1)?;
+                let kernel = kernels::pair(inner.shortcut?, outer.shortcut?, side == 1)?;
+                Some(Instruction {
+                    kernel,
+                    operands: [inner.operands[0], inner.operands[1], outer.operands[1 - side]],
+                    shortcut: None,
+                    ..outer
+                })
+            };
+            if let Some(merged) = merged(0).or_else(|| merged(1)) {
+                self.registers[index].0 = Definition::Computed(merged);
+            }
+        }
     }
 
     /// The last register computed from each one: 0 if it is not needed, the maximum for a result.

@@ -76,6 +76,7 @@ impl Compiler {
         match dtype {
             _ if dtype == class(dtype) => x,
             DType::Bf16 => self.emit(kernel!(|x: f32| round_to_bf16(x)), &[x], 4),
+            DType::F16 => self.emit(kernel!(|x: f32| narrow::round_to_f16(x)), &[x], 4),
             _ if dtype.is_float() => {
                 let stored = self.narrow(x, dtype);
                 self.widen(stored, dtype)

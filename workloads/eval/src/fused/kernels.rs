@@ -4,8 +4,8 @@
 use num_complex::{Complex32, Complex64};
 use tpusim_ir::{BinaryOp, Comparison, DType, UnaryOp};
 
-use super::machine::{Cursor, Kernel, kernel};
-use super::monoid::{maximum, minimum};
+use super::machine::{Kernel, Shortcut, kernel, widest};
+use super::monoid::extreme;
 use super::{complex, math};
 
 /// The type that elements of `dtype` are computed in. A `pred` is 0 or 1.
@@ -21,9 +21,8 @@ pub(crate) fn class(dtype: DType) -> DType {
 /// Like `kernel!`, for a function that leaves rare operands to `libm`.
 macro_rules! mostly {
     (|$a:ident, $b:tt: $B:ty| if $suits:expr => $fast:expr, else $slow:expr) => {
-        (|instruction, ports, count| {
-            // SAFETY: the kernel's caller promises it.
-            let cursor = unsafe { Cursor::<f32, $B, (), f32>::new(instruction, ports) };
+        widest!(|instruction, cursor, count| {
+            let cursor: Cursor<f32, $B, (), f32> = cursor;
             cursor.map_or(
                 count,
                 #[inline(always)]
@@ -32,7 +31,7 @@ macro_rules! mostly {
                 |$a, $b, ()| $fast,
                 |$a, $b| $slow,
             )
-        }) as Kernel
+        })
     };
 }
 
@@ -138,8 +137,8 @@ macro_rules! float_binary {
             BinaryOp::Multiply => kernel!(|a: $T, b: $T| a * b),
             BinaryOp::Divide => kernel!(|a: $T, b: $T| a / b),
             BinaryOp::Remainder => kernel!(scalar |a: $T, b: $T| a % b),
-            BinaryOp::Maximum => kernel!(|a: $T, b: $T| maximum!($T, a, b)),
-            BinaryOp::Minimum => kernel!(|a: $T, b: $T| minimum!($T, a, b)),
+            BinaryOp::Maximum => kernel!(|a: $T, b: $T| extreme!($T, a > b, &)),
+            BinaryOp::Minimum => kernel!(|a: $T, b: $T| extreme!($T, a < b, |)),
             BinaryOp::Complex => kernel!(|a: $T, b: $T| [a, b]),
             _ => return None,
         }
@@ -325,4 +324,26 @@ pub(super) fn erf(class: DType) -> Kernel {
 /// The heart of a Threefry round. The immediate is the distance.
 pub(super) fn xor_rotated() -> Kernel {
     kernel!(distance; |a: u32, b: u32| a ^ b.rotate_left(distance as u32))
+}
+
+/// Two `f32` ops in one pass, each rounded as if alone: `first` on `a` and `b`, then `second` on that
+/// and `c`, with `c` on the left if `swapped`.
+pub(super) fn pair(first: Shortcut, second: Shortcut, swapped: bool) -> Option<Kernel> {
+    macro_rules! after {
+        ($op:tt) => {
+            match (second, swapped) {
+                (Shortcut::Add, _) => kernel!(|a: f32, b: f32, c: f32| (a $op b) + c),
+                (Shortcut::Multiply, _) => kernel!(|a: f32, b: f32, c: f32| (a $op b) * c),
+                (Shortcut::Subtract, false) => kernel!(|a: f32, b: f32, c: f32| (a $op b) - c),
+                (Shortcut::Subtract, true) => kernel!(|a: f32, b: f32, c: f32| c - (a $op b)),
+                _ => return None,
+            }
+        };
+    }
+    Some(match first {
+        Shortcut::Add => after!(+),
+        Shortcut::Subtract => after!(-),
+        Shortcut::Multiply => after!(*),
+        _ => return None,
+    })
 }

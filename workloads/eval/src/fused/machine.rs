@@ -1,8 +1,6 @@
 //! The block machine: an instruction applies one precompiled loop to a cache-sized block.
 #![allow(unsafe_code)]
 
-use crate::cpu::isa::vectorized;
-
 /// Loops run over whole chunks of this many elements, so they have no remainders.
 pub(super) const CHUNK: usize = 32;
 
@@ -23,7 +21,7 @@ pub(crate) struct Instruction {
     pub(super) shortcut: Option<Shortcut>,
 }
 
-/// The ops that a loop over scalars is mostly made of. A tape does these without calling a kernel.
+/// The commonest ops. Two of them may share a pass, and a tape does them without calling a kernel.
 #[derive(Clone, Copy)]
 pub(super) enum Shortcut {
     Add,
@@ -144,22 +142,50 @@ impl<A: Copy, B: Copy, C: Copy, O: Copy + Default> Cursor<A, B, C, O> {
         fast: impl Fn(A, B, C) -> O,
         slow: fn(A, B) -> O,
     ) {
-        vectorized(
-            #[inline(always)]
-            || {
-                if self.all(count, suits) {
-                    self.map(count, fast);
-                } else {
-                    self.map_scalars(
-                        count,
-                        #[inline(always)]
-                        |a, b, c| if suits(a, b, c) { fast(a, b, c) } else { slow(a, b) },
-                    );
-                }
-            },
-        );
+        if self.all(count, suits) {
+            self.map(count, fast);
+        } else {
+            self.map_scalars(
+                count,
+                #[inline(always)]
+                |a, b, c| if suits(a, b, c) { fast(a, b, c) } else { slow(a, b) },
+            );
+        }
     }
 }
+
+/// Compiles a kernel's body for each instruction set, and gives the widest that this processor has.
+macro_rules! widest {
+    (|$instruction:ident, $cursor:ident, $count:ident| $body:expr) => {{
+        use $crate::fused::machine::{Cursor, Instruction, Kernel, Port};
+        #[inline(always)]
+        unsafe fn portable($instruction: &Instruction, ports: *const Port, $count: usize) {
+            // SAFETY: the kernel's caller promises it.
+            let $cursor = unsafe { Cursor::new($instruction, ports) };
+            $body
+        }
+        #[cfg(target_arch = "x86_64")]
+        {
+            #[target_feature(enable = "avx2,fma")]
+            unsafe fn avx2(instruction: &Instruction, ports: *const Port, count: usize) {
+                // SAFETY: as above.
+                unsafe { portable(instruction, ports, count) }
+            }
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+            unsafe fn avx512(instruction: &Instruction, ports: *const Port, count: usize) {
+                // SAFETY: as above.
+                unsafe { portable(instruction, ports, count) }
+            }
+            let versions: [Kernel; 4] = [portable, avx2, avx512, avx512];
+            versions[$crate::cpu::isa::isa() as usize]
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            portable as Kernel
+        }
+    }};
+}
+pub(super) use widest;
 
 /// Makes a [`Kernel`] from a function of one to three elements. `name;` first binds the immediate.
 /// With `scalar` first, the loop is not vectorized, which suits calls into `libm`.
@@ -173,14 +199,10 @@ macro_rules! kernel {
         }) as $crate::fused::machine::Kernel
     };
     ($($immediate:ident;)? |$($name:ident: $ty:ty),+| $body:expr) => {
-        (|instruction, ports, count| {
-            $crate::cpu::isa::vectorized(#[inline(always)] move || {
-                $(let $immediate = instruction.immediate;)?
-                // SAFETY: the kernel's caller promises it.
-                let cursor = unsafe { $crate::fused::machine::Cursor::new(instruction, ports) };
-                cursor.map(count, kernel!(@function $($name: $ty),+ => $body))
-            })
-        }) as $crate::fused::machine::Kernel
+        $crate::fused::machine::widest!(|instruction, cursor, count| {
+            $(let $immediate = instruction.immediate;)?
+            cursor.map(count, kernel!(@function $($name: $ty),+ => $body))
+        })
     };
     (@function $a:ident: $A:ty => $body:expr) => { #[inline(always)] move |$a: $A, (), ()| $body };
     (@function $a:ident: $A:ty, $b:ident: $B:ty => $body:expr) => { #[inline(always)] move |$a: $A, $b: $B, ()| $body };

@@ -8,28 +8,15 @@ use super::kernels::class;
 use crate::cpu::copy::prefetch;
 use crate::cpu::isa::vectorized;
 
-/// IEEE 754's maximum: NaN wins, and +0 is above -0.
-macro_rules! maximum {
-    ($T:ty, $a:expr, $b:expr) => {{
-        let (one, other) = (if $a > $b { $a } else { $b }, if $b > $a { $b } else { $a });
-        if $a.is_nan() | $b.is_nan() {
-            $a + $b
-        } else {
-            <$T>::from_bits(one.to_bits() & other.to_bits())
-        }
+/// IEEE 754's maximum or minimum: NaN wins, and +0 is above -0.
+macro_rules! extreme {
+    ($T:ty, $a:ident $beats:tt $b:ident, $zeros:tt) => {{
+        let (one, other) = (if $a $beats $b { $a } else { $b }, if $b $beats $a { $b } else { $a });
+        let nan = <$T>::NAN.to_bits() * if $a.is_nan() | $b.is_nan() { 1 } else { 0 };
+        <$T>::from_bits((one.to_bits() $zeros other.to_bits()) | nan)
     }};
 }
-macro_rules! minimum {
-    ($T:ty, $a:expr, $b:expr) => {{
-        let (one, other) = (if $a < $b { $a } else { $b }, if $b < $a { $b } else { $a });
-        if $a.is_nan() | $b.is_nan() {
-            $a + $b
-        } else {
-            <$T>::from_bits(one.to_bits() | other.to_bits())
-        }
-    }};
-}
-pub(super) use {maximum, minimum};
+pub(super) use extreme;
 
 /// An associative, commutative op on one class of element. Its loops take elements as bytes.
 #[derive(Clone, Copy)]
@@ -86,12 +73,16 @@ impl Monoid {
             (U32, Add) if dtype == Pred => return Self::of(Or, dtype),
             (F32, Add) => loops!(op, class, f32, 0.0, |a, b| a + b),
             (F32, Multiply) => loops!(op, class, f32, 1.0, |a, b| a * b),
-            (F32, Maximum) => loops!(op, class, f32, f32::NEG_INFINITY, |a, b| maximum!(f32, a, b)),
-            (F32, Minimum) => loops!(op, class, f32, f32::INFINITY, |a, b| minimum!(f32, a, b)),
+            (F32, Maximum) => {
+                loops!(op, class, f32, f32::NEG_INFINITY, |a, b| extreme!(f32, a > b, &))
+            }
+            (F32, Minimum) => loops!(op, class, f32, f32::INFINITY, |a, b| extreme!(f32, a < b, |)),
             (F64, Add) => loops!(op, class, f64, 0.0, |a, b| a + b),
             (F64, Multiply) => loops!(op, class, f64, 1.0, |a, b| a * b),
-            (F64, Maximum) => loops!(op, class, f64, f64::NEG_INFINITY, |a, b| maximum!(f64, a, b)),
-            (F64, Minimum) => loops!(op, class, f64, f64::INFINITY, |a, b| minimum!(f64, a, b)),
+            (F64, Maximum) => {
+                loops!(op, class, f64, f64::NEG_INFINITY, |a, b| extreme!(f64, a > b, &))
+            }
+            (F64, Minimum) => loops!(op, class, f64, f64::INFINITY, |a, b| extreme!(f64, a < b, |)),
             (S32 | U32, Add) => loops!(op, class, u32, 0, |a, b| a.wrapping_add(b)),
             (S32 | U32, Multiply) => loops!(op, class, u32, 1, |a, b| a.wrapping_mul(b)),
             (S32 | U32, And) => loops!(op, class, u32, !0, |a, b| a & b),

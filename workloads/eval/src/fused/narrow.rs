@@ -12,6 +12,15 @@ pub(crate) fn round_to_bf16(x: f32) -> f32 {
     f32::from_bits(if x.is_nan() { bits | (1 << 22) } else { nudged } & 0xffff_0000)
 }
 
+/// The nearest f16, as an `f32`: adding a ruler whose last place is the f16's does the rounding.
+#[inline(always)]
+pub(super) fn round_to_f16(x: f32) -> f32 {
+    let exponent = (x.to_bits() & 0x7f80_0000).clamp((127 - 14) << 23, (127 + 16) << 23);
+    let ruler = f32::from_bits(exponent + (13 << 23));
+    let rounded = (x.abs() + ruler) - ruler;
+    if rounded > 65504.0 { f32::INFINITY } else { rounded }.copysign(x)
+}
+
 /// Rounds towards the neighbour whose last bit is set, so that rounding again is still correct.
 #[inline(always)]
 pub(super) fn round_to_odd(x: f64) -> f32 {
@@ -170,6 +179,7 @@ mod tests {
             let code = half::f16::from_f32(x);
             assert_eq!(format.encode(x), u32::from(code.to_bits()), "{x:e}");
             assert_eq!(format.decode(code.to_bits().into()).to_bits(), code.to_f32().to_bits());
+            assert_eq!(round_to_f16(x).to_bits(), code.to_f32().to_bits());
             assert_eq!(round_to_bf16(x).to_bits(), half::bf16::from_f32(x).to_f32().to_bits());
         }
     }

@@ -96,6 +96,9 @@ impl Schedule {
         if count > SMALL {
             nest.follow_operands(operands.len());
         }
+        if count > SMALL && fusion.code.stores.is_empty() {
+            nest.avoid_short_sums();
+        }
         let groups = nest.group_reduced();
         let untangle = |source: usize| Some((source, nest.untangle(source, &operands[source])?));
         let untangled = if count > SMALL {
@@ -214,6 +217,17 @@ impl Nest {
                 self.order.sort_by_key(|&dim| self.dims[dim] >= 8)
             }
             _ => {}
+        }
+    }
+
+    /// A sum of a few neighbours cannot use vectors, but many such sums side by side can.
+    fn avoid_short_sums(&mut self) {
+        let short =
+            self.order.last().is_some_and(|dim| self.reduced.contains(dim) && self.dims[*dim] < 8);
+        let run = self.order.iter().rev().take_while(|dim| self.reduced.contains(dim)).count();
+        let Some(kept) = self.order.len().checked_sub(run + 1).filter(|_| short) else { return };
+        if self.count(&self.order[kept + 1..]) < 8 && self.dims[self.order[kept]] >= 16 {
+            self.order[kept..].rotate_left(1);
         }
     }
 

@@ -45,7 +45,7 @@ thread_local! {
 pub(super) fn block_len(code: &Code, streams: &[Stream]) -> usize {
     let blocks =
         code.temporaries + streams.iter().filter(|stream| stream.row.size > 1).count().min(8) + 1;
-    (CACHE_BYTES / (blocks * code.widest)).next_power_of_two().clamp(512, 4096) / 2
+    (CACHE_BYTES / (blocks * 4)).next_power_of_two().clamp(1024, 4096) / 2
 }
 
 impl<'a> Sweep<'a> {

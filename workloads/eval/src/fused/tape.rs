@@ -4,7 +4,7 @@
 //! of a recurrence on scalars or short vectors. A tape has none.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use smallvec::SmallVec;
 use tpusim_ir::DType;
@@ -53,8 +53,21 @@ enum Action {
         to: *mut u32,
     },
     Move(Box<Move>),
+    /// Goes on at `to` unless a `pred` or an `s32` has this value.
+    SkipUnless {
+        choice: *const u8,
+        is_pred: bool,
+        value: i32,
+        to: usize,
+    },
+    GoBack(usize),
+    Count(Counter),
     Reduce(Box<(Monoid, Array, Array, [usize; 2])>),
 }
+
+/// Counts how often the tape passes a place.
+#[derive(Clone, Copy)]
+pub(crate) struct Counter(usize);
 
 struct Move {
     size: usize,
@@ -69,6 +82,7 @@ struct Move {
 pub(crate) struct Tape {
     actions: Vec<Action>,
     ports: Vec<Port>,
+    counts: Vec<u64>,
     /// The memory behind every array.
     held: Vec<(*mut u8, Tensor)>,
 }
@@ -77,8 +91,41 @@ impl Tape {
     /// The most elements of an array that a tape computes with.
     pub(crate) const MOST_ELEMENTS: usize = 1024;
 
-    pub(crate) fn len(&self) -> usize {
+    pub(crate) fn here(&self) -> usize {
         self.actions.len()
+    }
+
+    pub(crate) fn go_back(&mut self, place: usize) {
+        self.actions.push(Action::GoBack(place));
+    }
+
+    /// Returns the jump, which must be given its end with `land`.
+    pub(crate) fn skip_unless(&mut self, choice: &Array, value: i32) -> usize {
+        self.actions.push(Action::SkipUnless {
+            choice: choice.first(),
+            is_pred: choice.dtype == DType::Pred,
+            value,
+            to: 0,
+        });
+        self.here() - 1
+    }
+
+    pub(crate) fn land(&mut self, jump: usize) {
+        let here = self.here();
+        if let Action::SkipUnless { to, .. } = &mut self.actions[jump] {
+            *to = here;
+        }
+    }
+
+    pub(crate) fn counter(&mut self) -> Counter {
+        let counter = Counter(self.counts.len());
+        self.counts.push(0);
+        self.actions.push(Action::Count(counter));
+        counter
+    }
+
+    pub(crate) fn count(&self, counter: Counter) -> u64 {
+        self.counts[counter.0]
     }
 
     /// Keeps a tensor without lanes. It may be written only if it was its buffer's only view.
@@ -279,15 +326,11 @@ impl Tape {
         Some(Port { address: cell.base, step: if uniform { 0 } else { CHUNK } })
     }
 
-    /// Whether a `pred` scalar is true.
-    pub(crate) fn holds(&self, flag: &Array) -> bool {
-        // SAFETY: the tape holds the memory behind its arrays.
-        unsafe { flag.first().read() != 0 }
-    }
-
-    #[inline]
-    pub(crate) fn run(&mut self, actions: Range<usize>) {
-        for action in &self.actions[actions] {
+    /// Runs to the end, or until `interrupt` is set.
+    pub(crate) fn run(&mut self, interrupt: &AtomicBool) {
+        let mut next = 0;
+        while let Some(action) = self.actions.get(next) {
+            next += 1;
             // SAFETY: the tape holds all memory. Ports are cells or chunks, windows are clamped to
             // their arrays, and only cells and tensors without other views are written.
             unsafe {
@@ -298,6 +341,19 @@ impl Tape {
                     &Action::Scalar(op, [a, b, result]) => op.apply(a.read(), b.read(), result),
                     Action::Word { from, to } => to.write(from.read()),
                     Action::Move(step) => step.run(),
+                    &Action::SkipUnless { choice, is_pred, value, to } => {
+                        let found = if is_pred {
+                            (choice.read() != 0).into()
+                        } else {
+                            choice.cast::<i32>().read()
+                        };
+                        if found != value {
+                            next = to;
+                        }
+                    }
+                    Action::GoBack(_) if interrupt.load(Ordering::Relaxed) => return,
+                    Action::GoBack(place) => next = *place,
+                    Action::Count(counter) => self.counts[counter.0] += 1,
                     Action::Reduce(reduce) => {
                         let (monoid, terms, totals, [reduced, inner]) = &**reduce;
                         let len =

@@ -3,7 +3,7 @@
 use tpusim_ir::{Convolution, Dims, Dot, TensorType, WindowDimension};
 
 use super::Lowering;
-use super::dot::Contraction;
+use super::dot::{Contraction, Passes};
 use crate::error::Result;
 use crate::plan::{Slot, inverse};
 
@@ -18,7 +18,25 @@ impl Lowering<'_> {
         if self.graph[kernel].element_count() == 0 {
             return Ok(self.graph.splat(ty, 0));
         }
+        let spread = |window: &WindowDimension| {
+            window.base_dilation > 1
+                && window.size >= window.base_dilation
+                && (window.stride, window.window_dilation, window.reversed) == (1, 1, false)
+        };
+        if let Some(index) =
+            numbers.window.iter().position(spread).filter(|_| self.graph[input].element_count() > 0)
+        {
+            return self.convolution_by_phases(input, kernel, numbers, index, ty);
+        }
         let (rank, spatial) = (ty.rank(), numbers.window.len());
+        let groups = numbers.feature_group_count * numbers.batch_group_count;
+        // With one output a group, the product runs as a fusion, which would round every window anew.
+        let (input, kernel, passes) = match self.passes(numbers.precision) {
+            Passes::One if ty.dims[numbers.output_feature] == groups => {
+                (self.rounded(input)?, self.rounded(kernel)?, Passes::Exact)
+            }
+            passes => (input, kernel, passes),
+        };
         let reversed: Dims = numbers
             .kernel_spatial
             .iter()
@@ -37,7 +55,6 @@ impl Lowering<'_> {
         let windows = self.windows(input, zero, &window);
 
         // Both operands get a leading dimension of groups, and keep their own after it.
-        let groups = numbers.feature_group_count * numbers.batch_group_count;
         let grouped =
             if numbers.batch_group_count > 1 { numbers.input_batch } else { numbers.input_feature };
         let operands = [
@@ -72,14 +89,57 @@ impl Lowering<'_> {
             .collect();
         let mut order: Dims = (0..places.len()).collect();
         order.sort_by_key(|&dim| places[dim]);
-        let contraction = Contraction {
-            numbers: dot,
-            passes: self.passes(numbers.precision),
-            order: Some(order.clone()),
-        };
+        let contraction = Contraction { numbers: dot, passes, order: Some(order.clone()) };
         let product = self.contract(operands, &contraction, ty.dtype)?;
         let ordered = self.graph.transpose(product, &order);
         Ok(self.graph.reshape(ordered, &ty.dims))
+    }
+
+    /// The gradient of a strided convolution spreads its input out with zeros. Outputs that are
+    /// that spacing apart meet the same taps of the kernel, so each such phase is a dense convolution.
+    fn convolution_by_phases(
+        &mut self,
+        input: Slot,
+        kernel: Slot,
+        numbers: &Convolution,
+        index: usize,
+        ty: TensorType,
+    ) -> Result<Slot> {
+        let (window, output, tap) =
+            (numbers.window[index], numbers.output_spatial[index], numbers.kernel_spatial[index]);
+        let (spacing, extent) =
+            (window.base_dilation, self.graph[input].dims[numbers.input_spatial[index]]);
+        let mut dims = ty.dims.clone();
+        dims[output] = dims[output].div_ceil(spacing);
+        let mut stacked = dims.clone();
+        stacked.insert(output + 1, 1);
+        let mut phases = Vec::new();
+        for phase in 0..spacing as i64 {
+            let first = (window.padding_low - phase).rem_euclid(spacing as i64);
+            let (size, padding_low) = (
+                (window.size - first as usize).div_ceil(spacing),
+                (window.padding_low - phase - first) / spacing as i64,
+            );
+            let mut dense = numbers.clone();
+            dense.window[index] = WindowDimension {
+                padding_low,
+                padding_high: (dims[output] + size - 1) as i64 - extent as i64 - padding_low,
+                ..WindowDimension::of_size(size)
+            };
+            let (mut starts, mut taps, mut steps) = (
+                Dims::from_elem(0, ty.rank()),
+                self.graph[kernel].dims.clone(),
+                Dims::from_elem(1, ty.rank()),
+            );
+            (starts[tap], taps[tap], steps[tap]) = (first as usize, size, spacing);
+            let taps = self.slice(kernel, &starts, &taps, &steps);
+            let outputs = self.convolution(input, taps, &dense, ty.with_dims(&dims))?;
+            phases.push(self.graph.reshape(outputs, &stacked));
+        }
+        (stacked[output + 1], dims[output]) = (spacing, dims[output] * spacing);
+        let interleaved = self.concatenate(&phases, output + 1, ty.with_dims(&stacked));
+        let whole = self.graph.reshape(interleaved, &dims);
+        Ok(self.crop(whole, &ty.dims))
     }
 
     /// Cuts a dimension into `parts`, which become a new first dimension.

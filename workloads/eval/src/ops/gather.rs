@@ -8,7 +8,7 @@ use crate::cpu::copy::{copy_block, prefetch};
 use crate::cpu::isa::vectorized;
 use crate::cpu::threads::for_each_chunk;
 use crate::cpu::walk::{Axes, Axis, Walk, all_offsets, coalesce, position_count};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::{Slot, inverse};
 use crate::tensor::{Layout, Tensor};
 
@@ -25,7 +25,7 @@ pub(super) struct Addressing {
 }
 
 impl Lowering<'_> {
-    /// Indices as `s32` or `s64` with their vectors last, and what each other dimension is batched with.
+    /// Indices as `s32` with their vectors last, and what each other dimension is batched with.
     pub(super) fn index_vectors(
         &mut self,
         indices: Slot,
@@ -35,16 +35,16 @@ impl Lowering<'_> {
     ) -> Result<(Slot, Vec<Option<usize>>)> {
         let graph = &mut self.graph;
         let ty = graph[indices].clone();
-        let indices = if ty.dtype == DType::U64 {
-            let largest = graph.splat(ty.clone(), i64::MAX as u128);
-            graph.binary(BinaryOp::Minimum, indices, largest)?
-        } else {
-            indices
-        };
-        let indices = graph.convert(
-            indices,
-            if ty.dtype.bits() < 32 || ty.dtype == DType::S32 { DType::S32 } else { DType::S64 },
-        )?;
+        let mut indices = indices;
+        if ty.dtype.bits() >= 32 && ty.dtype != DType::S32 {
+            let (largest, smallest) = (
+                graph.splat(ty.clone(), i32::MAX as u128),
+                graph.splat(ty.clone(), if ty.dtype.is_signed() { u64::MAX.into() } else { 0 }),
+            );
+            indices = graph.binary(BinaryOp::Minimum, indices, largest)?;
+            indices = graph.binary(BinaryOp::Maximum, indices, smallest)?;
+        }
+        let indices = graph.convert(indices, DType::S32)?;
         let batch = other_dimensions(ty.rank(), &[vector_dim], &[]);
         let mut dims: Dims = batch.iter().map(|&dim| ty.dims[dim]).collect();
         dims.push(ty.dims.get(vector_dim).copied().unwrap_or(1));
@@ -75,10 +75,21 @@ impl Lowering<'_> {
             &numbers.operand_batching_dims,
         )?;
         let window = numbers.slice_sizes.iter().map(|&size| size.max(1)).collect();
-        let addressing =
-            Addressing { indexed: numbers.start_index_map.clone(), batched, window, clamps: true };
-        let mut order = other_dimensions(ty.rank(), &numbers.offset_dims, &[]);
-        order.extend_from_slice(&numbers.offset_dims);
+        let mut addressing = Addressing::new(
+            &self.graph[x],
+            numbers.start_index_map.clone(),
+            batched,
+            window,
+            true,
+        )?;
+        if let Some(starts) = self.single_start(indices, &addressing) {
+            let window =
+                self.dynamic_slice(&[&[x], &starts[..]].concat(), ty.with_dims(&addressing.window));
+            return Ok(self.graph.reshape(window, &ty.dims));
+        }
+        let (indices, leading) = self.batch_leading_windows(indices, numbers, &mut addressing);
+        let mut order = other_dimensions(ty.rank(), &numbers.offset_dims[leading..], &[]);
+        order.extend_from_slice(&numbers.offset_dims[leading..]);
         let dims: Dims = order.iter().map(|&dim| ty.dims[dim]).collect();
         let gathered = self.graph.batched(
             &[x, indices],
@@ -97,9 +108,55 @@ impl Lowering<'_> {
         );
         Ok(self.graph.transpose(gathered[0], &inverse(&order)))
     }
+
+    /// Treats the window's dimensions that lead the result as batches, so that `x[:, i]` reads and
+    /// writes row by row. Returns the indices for that, and the number of such dimensions.
+    fn batch_leading_windows(
+        &mut self,
+        indices: Slot,
+        numbers: &Gather,
+        addressing: &mut Addressing,
+    ) -> (Slot, usize) {
+        let windowed = other_dimensions(
+            addressing.window.len(),
+            &numbers.collapsed_slice_dims,
+            &numbers.operand_batching_dims,
+        );
+        let leads = |&index: &usize| {
+            numbers.offset_dims[index] == index && !addressing.indexed.contains(&windowed[index])
+        };
+        let leading = &windowed[..(0..windowed.len()).take_while(leads).count()];
+        let own = &self.graph[indices].dims;
+        let dims: Dims = leading
+            .iter()
+            .map(|&dim| std::mem::replace(&mut addressing.window[dim], 1))
+            .chain(own.iter().copied())
+            .collect();
+        addressing.batched.splice(..0, leading.iter().copied().map(Some));
+        (
+            self.graph.broadcast(indices, &dims, &(leading.len()..dims.len()).collect::<Dims>()),
+            leading.len(),
+        )
+    }
 }
 
 impl Addressing {
+    pub(super) fn new(
+        operand: &TensorType,
+        indexed: Dims,
+        batched: Vec<Option<usize>>,
+        window: Dims,
+        clamps: bool,
+    ) -> Result<Self> {
+        if indexed.iter().any(|&dim| operand.dims[dim] > i32::MAX as usize) {
+            return Err(Error::unimplemented(format!(
+                "{operand} is indexed along a dimension of more than {} elements",
+                i32::MAX
+            )));
+        }
+        Ok(Self { indexed, batched, window, clamps })
+    }
+
     pub(super) fn window_axes(&self, operand: &Layout, lanes: usize) -> Axes<1> {
         coalesce(
             self.window
@@ -123,7 +180,7 @@ impl Addressing {
             strides: [dim.map_or(0, |dim| operand.strides[dim])],
         });
         let entry = |&dim: &usize| {
-            ((operand.dims[lanes + dim] - self.window[dim]) as i64, operand.strides[lanes + dim])
+            ((operand.dims[lanes + dim] - self.window[dim]) as i32, operand.strides[lanes + dim])
         };
         Starts {
             indices,
@@ -141,71 +198,66 @@ pub(super) struct Starts<'a> {
     origin: isize,
     batch: Axes<1>,
     /// The highest index, and the stride, of each entry of a vector.
-    entries: smallvec::SmallVec<[(i64, isize); 4]>,
+    entries: smallvec::SmallVec<[(i32, isize); 4]>,
     clamps: bool,
 }
 
 impl Starts<'_> {
     /// The offsets of the windows from number `first` on.
     pub(super) fn fill(&self, first: usize, offsets: &mut [isize]) {
-        if self.batch.iter().all(|axis| axis.strides == [0]) {
-            offsets.fill(self.origin);
-        } else {
-            offsets
-                .iter_mut()
-                .zip(Walk::from(&self.batch, first))
-                .for_each(|(offset, [batch])| *offset = self.origin + batch);
-        }
-        let (len, clamps) = (self.entries.len(), self.clamps);
-        for (entry, &(highest, stride)) in self.entries.iter().enumerate() {
-            let (start, shifted) = (
-                first * len + entry,
-                move |offset: isize, fits: bool, shift: isize| {
-                    if fits | clamps { offset + shift } else { isize::MIN }
-                },
-            );
-            if let (DType::S32, 1, Ok(highest), Ok(stride)) =
-                (self.indices.dtype, len, i32::try_from(highest), i32::try_from(stride))
-            {
-                let pairs = offsets.iter_mut().zip(&self.indices.elements::<i32>()[start..]);
-                vectorized(
-                    #[inline(always)]
-                    move || {
-                        for (offset, &index) in pairs {
-                            let inside = index.max(0).min(highest);
-                            *offset = shifted(
-                                *offset,
-                                inside == index,
-                                inside as isize * stride as isize,
-                            );
-                        }
-                    },
-                );
-                continue;
-            }
-            let shift = |(offset, index): (&mut isize, i64)| {
-                *offset = shifted(
-                    *offset,
-                    (0..=highest).contains(&index),
-                    index.clamp(0, highest) as isize * stride,
-                )
+        let (row, outer) = self.batch.split_last().unwrap_or((&Axis::UNIT, &[]));
+        let (mut rest, mut column) = (&mut *offsets, first % row.size);
+        for [start] in Walk::from(outer, first / row.size) {
+            let Some(run) = rest
+                .split_off_mut(..rest.len().min(row.size - column))
+                .filter(|run| !run.is_empty())
+            else {
+                break;
             };
-            match self.indices.dtype {
-                DType::S32 => offsets
-                    .iter_mut()
-                    .zip(
-                        self.indices.elements::<i32>()[start..]
-                            .iter()
-                            .step_by(len)
-                            .map(|&index| index.into()),
-                    )
-                    .for_each(shift),
-                _ => offsets
-                    .iter_mut()
-                    .zip(self.indices.elements::<i64>()[start..].iter().step_by(len).copied())
-                    .for_each(shift),
+            (column as isize..)
+                .zip(run)
+                .for_each(|(index, offset)| *offset = self.origin + start + index * row.strides[0]);
+            column = 0;
+        }
+        let vectors = &self.indices.elements::<i32>()[first * self.entries.len()..];
+        match self.entries[..] {
+            [a] => self.shift(offsets, vectors.as_chunks().0, [a]),
+            [a, b] => self.shift(offsets, vectors.as_chunks().0, [a, b]),
+            [a, b, c] => self.shift(offsets, vectors.as_chunks().0, [a, b, c]),
+            _ => {
+                for (entry, &bounds) in self.entries.iter().enumerate() {
+                    let indices: Vec<_> = vectors
+                        .chunks_exact(self.entries.len())
+                        .take(offsets.len())
+                        .map(|vector| [vector[entry]])
+                        .collect();
+                    self.shift(offsets, &indices, [bounds]);
+                }
             }
         }
+    }
+
+    fn shift<const N: usize>(
+        &self,
+        offsets: &mut [isize],
+        vectors: &[[i32; N]],
+        entries: [(i32, isize); N],
+    ) {
+        let clamps = self.clamps;
+        vectorized(
+            #[inline(always)]
+            move || {
+                for (offset, vector) in offsets.iter_mut().zip(vectors) {
+                    let (mut moved, mut fits) = (*offset, true);
+                    for (&index, (highest, stride)) in vector.iter().zip(entries) {
+                        let inside = index.max(0).min(highest);
+                        (moved, fits) =
+                            (moved + inside as isize * stride, fits & (inside == index));
+                    }
+                    *offset = if clamps | fits { moved } else { isize::MIN };
+                }
+            },
+        );
     }
 }
 
@@ -226,6 +278,7 @@ pub(super) fn take_windows(
     };
     let valid = reach(-1)..(source.len() / size) as isize - reach(1);
     let window_bytes = position_count(&window) * size;
+    let short = (window_bytes < 8 * size).then(|| all_offsets(&window));
     let (row, rows) = (window.pop().unwrap_or(Axis::UNIT), window.pop().unwrap_or(Axis::UNIT));
     let (slabs, slab_bytes) = (all_offsets(&window), rows.size * row.size * size);
     let in_bytes = |axis: Axis<1>, step: usize| Axis {
@@ -240,11 +293,11 @@ pub(super) fn take_windows(
         for (batch, bytes) in bytes.chunks_mut(BATCH * window_bytes).enumerate() {
             let offsets = &mut offsets[..bytes.len() / window_bytes];
             starts(task * per_task + batch * BATCH, offsets);
-            match window_bytes {
-                1 => take_elements::<u8>(x, offsets, bytes),
-                2 if size == 2 => take_elements::<u16>(x, offsets, bytes),
-                4 if size == 4 => take_elements::<u32>(x, offsets, bytes),
-                8 if size == 8 => take_elements::<u64>(x, offsets, bytes),
+            match (&short, size) {
+                (Some(steps), 1) => take_elements::<u8>(x, offsets, steps, bytes),
+                (Some(steps), 2) => take_elements::<u16>(x, offsets, steps, bytes),
+                (Some(steps), 4) => take_elements::<u32>(x, offsets, steps, bytes),
+                (Some(steps), 8) => take_elements::<u64>(x, offsets, steps, bytes),
                 _ => {
                     for (index, (&offset, bytes)) in
                         offsets.iter().zip(bytes.chunks_exact_mut(window_bytes)).enumerate()
@@ -276,12 +329,24 @@ pub(super) fn take_windows(
     Ok(result)
 }
 
-fn take_elements<T: bytemuck::Pod>(x: &Tensor, offsets: &[isize], bytes: &mut [u8]) {
+/// For windows of a few elements, which lie `steps` from their offsets.
+fn take_elements<T: bytemuck::Pod>(
+    x: &Tensor,
+    offsets: &[isize],
+    steps: &[isize],
+    bytes: &mut [u8],
+) {
     let (source, elements) = (x.storage::<T>(), bytemuck::cast_slice_mut::<u8, T>(bytes));
-    elements
-        .iter_mut()
-        .zip(offsets)
-        .for_each(|(element, &offset)| *element = source[offset as usize]);
+    if steps.len() == 1 {
+        return elements
+            .iter_mut()
+            .zip(offsets)
+            .for_each(|(element, &offset)| *element = source[offset as usize]);
+    }
+    for (index, step) in steps.iter().enumerate() {
+        let windows = elements.chunks_exact_mut(steps.len()).zip(offsets);
+        windows.for_each(|(window, offset)| window[index] = source[(offset + step) as usize]);
+    }
 }
 
 /// The elements at these offsets of `x`'s buffer.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tpusim_ir::{AxisRef, ManualComputation, Mesh, Op, Padding, Sharding};
+use tpusim_ir::{AxisRef, ManualComputation, Mesh, Op, Padding, Sharding, Value};
 
 use super::{Lowering, refusals};
 use crate::error::Result;
@@ -21,7 +21,8 @@ impl Lowering<'_> {
         let module = self.module;
         self.open(Scope::Closed);
         let (mut slots, mut arguments) = (Vec::new(), Vec::new());
-        for (ty, (sharding, tiling)) in module.parameter_types().zip(parameters) {
+        for (&value, (sharding, tiling)) in module[module.main].parameters.iter().zip(parameters) {
+            let ty = &module[value];
             let padded = self.graph.parameter(ty.with_dims(&tiling.padded(ty)));
             let whole = if self.graph.options.keeps(ty) {
                 self.crop(padded, &ty.dims)
@@ -29,7 +30,9 @@ impl Lowering<'_> {
                 self.graph.unknown(ty.clone())
             };
             arguments.push(
-                sharding.as_ref().map_or(Ok(whole), |sharding| self.sum_terms(whole, sharding))?,
+                sharding
+                    .clone()
+                    .map_or(Ok(whole), |sharding| self.arrive(value, whole, sharding))?,
             );
             slots.push(padded);
         }
@@ -37,9 +40,11 @@ impl Lowering<'_> {
         if self.is_tpu() {
             module.parameter_types().try_for_each(refusals::check_type)?;
         }
-        for (output, (sharding, tiling)) in outputs.iter_mut().zip(results) {
+        for ((output, &value), (sharding, tiling)) in
+            outputs.iter_mut().zip(&module[module.main].results).zip(results)
+        {
             *output =
-                sharding.as_ref().map_or(*output, |sharding| self.split_terms(*output, sharding));
+                sharding.as_ref().map_or(Ok(*output), |sharding| self.terms(value, sharding))?;
             *output = self.pad_to(*output, &tiling.padded(&self.graph[*output]));
         }
         let block = self.close(&slots, &outputs);
@@ -50,14 +55,14 @@ impl Lowering<'_> {
         &mut self,
         manual: &ManualComputation,
         op: &Op,
-        operands: &[Slot],
     ) -> Result<Slots> {
         let manual_part = |sharding: &Sharding| {
             sharding.retain_axes(|axis| {
                 axis.size > 1 && manual.manual_axes.contains(&(axis.axis as usize))
             })
         };
-        let tiles = operands
+        let tiles = op
+            .operands
             .iter()
             .zip(&manual.in_shardings)
             .map(|(&operand, sharding)| self.enter(operand, &manual_part(sharding)))
@@ -67,13 +72,12 @@ impl Lowering<'_> {
         self.manual = outside;
         let wholes = results.iter().zip(&manual.out_shardings).zip(&op.results);
         wholes
-            .map(|((&tile, sharding), &result)| {
-                self.leave(tile, &manual_part(sharding), &self.module[result].dims)
-            })
+            .map(|((&tile, sharding), &result)| self.leave(tile, manual_part(sharding), result))
             .collect()
     }
 
-    fn enter(&mut self, whole: Slot, sharding: &Sharding) -> Result<Slot> {
+    fn enter(&mut self, value: Value, sharding: &Sharding) -> Result<Slot> {
+        let whole = self.terms(value, sharding)?;
         let tile = sharding.tile_dims(&self.graph[whole].dims);
         let padded: Vec<_> =
             tile.iter().zip(&sharding.dims).map(|(size, dim)| size * dim.tile_count()).collect();
@@ -83,12 +87,11 @@ impl Lowering<'_> {
         {
             x = self.deal(x, &self.groups_along(&sharding.mesh, &dim.axes), dimension)?;
         }
-        Ok(self.split_terms(x, sharding))
+        Ok(x)
     }
 
     /// Along the axes that `sharding` does not mention, devices keep what they have, alike or not.
-    fn leave(&mut self, tile: Slot, sharding: &Sharding, dims: &[usize]) -> Result<Slot> {
-        let mut x = self.sum_terms(tile, sharding)?;
+    fn leave(&mut self, mut x: Slot, sharding: Sharding, result: Value) -> Result<Slot> {
         if sharding.tile_count() < self.module.partition_count {
             x = self
                 .graph
@@ -99,25 +102,8 @@ impl Lowering<'_> {
         {
             x = self.all_gather(x, &self.groups_along(&sharding.mesh, &dim.axes), dimension)?;
         }
-        Ok(self.crop(x, dims))
-    }
-
-    /// Global code computes with the sum that an unreduced array stands for.
-    fn sum_terms(&mut self, terms: Slot, sharding: &Sharding) -> Result<Slot> {
-        if sharding.unreduced.is_empty() {
-            Ok(terms)
-        } else {
-            self.all_sum(terms, &self.groups_along(&sharding.mesh, &sharding.unreduced))
-        }
-    }
-
-    /// The first device along the unreduced axes gets the whole sum, and the others zeros.
-    fn split_terms(&mut self, sum: Slot, sharding: &Sharding) -> Slot {
-        if sharding.unreduced.is_empty() {
-            return sum;
-        }
-        let groups = self.groups_along(&sharding.mesh, &sharding.unreduced);
-        self.permute(sum, groups.iter().map(|group| (group[0], group[0])))
+        let whole = self.crop(x, &self.module[result].dims);
+        self.arrive(result, whole, sharding.into())
     }
 
     fn pad_to(&mut self, x: Slot, dims: &[usize]) -> Slot {
@@ -139,7 +125,7 @@ impl Lowering<'_> {
     }
 
     /// The devices that differ only along `axes`, ordered by their index along them.
-    fn groups_along(&self, mesh: &Mesh, axes: &[AxisRef]) -> tpusim_ir::Groups {
+    pub(super) fn groups_along(&self, mesh: &Mesh, axes: &[AxisRef]) -> tpusim_ir::Groups {
         let mut steps = vec![0];
         for &axis in axes {
             let stride = mesh.stride(axis);

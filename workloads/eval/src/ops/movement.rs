@@ -113,9 +113,10 @@ impl Lowering<'_> {
         if let [only] = parts[..] {
             return only;
         }
-        self.graph.batched(&parts, &[ty], Vec::new(), move |call, lanes| {
-            Ok(vec![concatenate(call.operands, lanes + dimension)?])
-        })[0]
+        self.graph.kernel_as(Role::Concatenate(dimension), &parts, ty, move |call| {
+            let lanes = call.spread_lanes();
+            Ok(concatenate(call.operands, lanes + dimension)?.with_lanes(lanes))
+        })
     }
 
     pub(super) fn pad(&mut self, x: Slot, value: Slot, padding: &Padding) -> Slot {

@@ -3,12 +3,14 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
-use tpusim_ir::{Dims, RegionId, Scatter, other_dimensions};
+use tpusim_ir::{BinaryOp, Dims, OpKind, RegionId, Scatter, UnaryOp, other_dimensions};
 
 use super::Lowering;
 use super::gather::{Addressing, take};
+use super::region::definition;
 use crate::cpu::walk::{Axis, all_offsets};
 use crate::error::Result;
+use crate::fused::{Element, Monoid};
 use crate::plan::{Slot, Slots};
 use crate::run::Call;
 use crate::tensor::Tensor;
@@ -49,23 +51,43 @@ impl Lowering<'_> {
             .iter()
             .zip(&numbers.update_window_dims)
             .for_each(|(&dim, &own)| window[dim] = update_type.dims[own]);
-        let addressing = Addressing {
-            indexed: numbers.scatter_dims_to_operand_dims.clone(),
+        let addressing = Addressing::new(
+            &ty,
+            numbers.scatter_dims_to_operand_dims.clone(),
             batched,
             window,
-            clamps: false,
-        };
+            false,
+        )?;
         let mut order = other_dimensions(update_type.rank(), &numbers.update_window_dims, &[]);
         order.extend_from_slice(&numbers.update_window_dims);
-        let updates: Slots =
+        let mut updates: Slots =
             updates.iter().map(|&update| self.graph.transpose(update, &order)).collect();
 
         let body = &self.module[region];
         let overwrites = count == 1 && body.results[0] == body.parameters[1];
+        let subtracts = definition(self.module, region, body.results[0]).is_some_and(|op| {
+            op.kind == OpKind::Binary(BinaryOp::Subtract) && op.operands[..] == body.parameters
+        });
+        let monoid = if subtracts {
+            updates[0] = self.graph.element(Element::Unary(UnaryOp::Negate), &updates, ty.dtype)?;
+            Monoid::of(BinaryOp::Add, ty.dtype)
+        } else {
+            self.monoid(region)
+        };
+        if (overwrites || monoid.is_some())
+            && let Some(starts) = self.single_start(indices, &addressing)
+        {
+            return Ok(smallvec![self.scatter_once(
+                [inputs[0], updates[0]],
+                &starts,
+                &addressing,
+                monoid.map(|monoid| monoid.op)
+            )?]);
+        }
         let known = if overwrites {
             Some((overwriter(ty.dtype.host_bytes()), ty.dtype))
         } else {
-            self.monoid(region).map(|monoid| (monoid.scatter, monoid.class))
+            monoid.map(|monoid| (monoid.scatter, monoid.class))
         };
         let Some((writer, class)) = known else {
             let (types, block) = (

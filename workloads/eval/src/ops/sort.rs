@@ -191,7 +191,7 @@ fn sort_keys(keys: &[Tensor], orders: &[Order], result: &mut [u32], keep: usize)
                 digit.load(row * len, &places, &mut entries);
                 let wanted = if pass + 1 == digits.len() { keep } else { len };
                 if wanted < len {
-                    entries.select_nth_unstable(wanted);
+                    keep_smallest(&mut entries, wanted);
                 }
                 entries[..wanted].sort_unstable();
                 entries[..wanted].iter_mut().for_each(|entry| {
@@ -205,6 +205,26 @@ fn sort_keys(keys: &[Tensor], orders: &[Order], result: &mut [u32], keep: usize)
             result.copy_from_slice(&places[..keep]);
         }
     });
+}
+
+/// Moves the `count` smallest entries to the front. The others are lost.
+fn keep_smallest(entries: &mut [u64], count: usize) {
+    if count * count > entries.len() {
+        entries.select_nth_unstable(count);
+        return;
+    }
+    let (best, rest) = entries.split_at_mut(count);
+    best.sort_unstable();
+    let mut worst = best[count - 1];
+    for &entry in &*rest {
+        if entry < worst {
+            // Without branches, since where it stops cannot be predicted.
+            best.iter_mut().fold(entry, |moving, place| {
+                std::mem::replace(place, moving.min(*place)).max(moving)
+            });
+            worst = best[count - 1];
+        }
+    }
 }
 
 /// A merge sort, which ends even if the comparator is no order at all.

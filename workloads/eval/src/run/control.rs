@@ -38,6 +38,24 @@ pub struct Branches {
     pub unknown: bool,
 }
 
+impl Observed {
+    pub(super) fn add_trips(&mut self, op: Option<OpId>, trips: Trips) {
+        if let Some(total) = op.map(|op| self.loops.entry(op).or_default()) {
+            total.runs += trips.runs;
+            total.iterations += trips.iterations;
+            total.unknown |= trips.unknown;
+        }
+    }
+
+    pub(super) fn add_branches(&mut self, op: Option<OpId>, taken: &[u64], unknown: bool) {
+        if let Some(total) = op.map(|op| self.branches.entry(op).or_default()) {
+            total.taken.resize(taken.len(), 0);
+            total.taken.iter_mut().zip(taken).for_each(|(total, count)| *total += count);
+            total.unknown |= unknown;
+        }
+    }
+}
+
 /// Which of the active lanes a condition holds for.
 enum Lanes {
     None,
@@ -54,7 +72,7 @@ impl Machine<'_> {
             self.write(&body.parameters, values.drain(..));
             if trips.iterations == super::tight::WARM_UP
                 && self.active.is_none()
-                && let Some(rest) = self.finish_on_tape(condition, body)?
+                && let Some(rest) = self.finish_on_tape(step)?
             {
                 trips.iterations += rest;
                 break;
@@ -85,30 +103,20 @@ impl Machine<'_> {
             self.slots[output.index()] =
                 self.slots[parameter.index()].take().filter(|_| !trips.unknown);
         }
-        self.record_trips(step, trips);
+        self.observed.add_trips(step.source, trips);
         Ok(())
-    }
-
-    fn record_trips(&mut self, step: &Step, trips: Trips) {
-        if let Some(op) = step.source {
-            let total = self.observed.loops.entry(op).or_default();
-            *total = Trips {
-                runs: total.runs + 1,
-                iterations: total.iterations + trips.iterations,
-                unknown: total.unknown || trips.unknown,
-            };
-        }
     }
 
     /// The step's operand is an `s32` that is in range.
     pub(super) fn branch(&mut self, step: &Step, scratch: &mut Scratch) -> Result<()> {
         let index = self.read(step.inputs[0]);
-        let mut taken = smallvec::SmallVec::<[usize; 2]>::new();
+        let mut taken = smallvec::SmallVec::<[u64; 4]>::from_elem(0, step.blocks.len());
         let mut values = Vec::with_capacity(step.outputs.len());
         match &index {
             Some(index) if index.lanes == 0 => {
-                taken.push(index.integer_at(index.layout.offset) as usize);
-                self.block(&step.blocks[taken[0]], scratch, &mut values)?;
+                let number = index.integer_at(index.layout.offset) as usize;
+                taken[number] = 1;
+                self.block(&step.blocks[number], scratch, &mut values)?;
             }
             _ => {
                 let (outer, mut merged) = (self.active.clone(), None);
@@ -127,7 +135,7 @@ impl Machine<'_> {
                             Lanes::All => {}
                             Lanes::Some(lanes) => self.active = Some(*lanes),
                         }
-                        taken.push(number);
+                        taken[number] = 1;
                     }
                     self.write(&step.dead, captured.iter().cloned());
                     let mut results = Vec::new();
@@ -145,15 +153,7 @@ impl Machine<'_> {
             }
         }
         self.write(&step.outputs, values);
-        if let Some(op) = step.source {
-            let record = self
-                .observed
-                .branches
-                .entry(op)
-                .or_insert_with(|| Branches { taken: vec![0; step.blocks.len()], unknown: false });
-            taken.into_iter().for_each(|number| record.taken[number] += 1);
-            record.unknown |= index.is_none();
-        }
+        self.observed.add_branches(step.source, &taken, index.is_none());
         Ok(())
     }
 
