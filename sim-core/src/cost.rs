@@ -45,9 +45,11 @@ impl Work {
         let vector_cycles = (self.vpu_ops / f64::from(chip.vector_alus))
             .max(self.transcendentals)
             .max(self.shuffles * SHUFFLE_CYCLES);
-        let vector = vector_cycles / (REGISTER * chip.clock_hz * f64::from(chip.cores_per_device()));
+        let vector =
+            vector_cycles / (REGISTER * chip.clock_hz * f64::from(chip.cores_per_device()));
         let (bytes, written) = (self.hbm_bytes.0 as f64, self.hbm_written.0 as f64);
-        let hbm = ((bytes - written) / chip.hbm_read_efficiency + written / chip.hbm_write_efficiency)
+        let hbm = ((bytes - written) / chip.hbm_read_efficiency
+            + written / chip.hbm_write_efficiency)
             / chip.device_hbm_bandwidth().0;
         let busy = if self.mxu_flops > 0.0 {
             let (longest, window) = (mxu.max(vector).max(hbm), chip.matmul_window.0 as f64);
@@ -120,7 +122,9 @@ impl Matmul {
         let side = f64::from(chip.mxu_side);
         let round_up = |extent: f64, step: f64| (extent / step).ceil() * step;
         // Loading the next tile takes as long as streaming half a side of rows.
-        let held = |streamed: f64, held: f64| round_up(streamed, 8.0).max(side / 2.0) * round_up(held, side);
+        let held = |streamed: f64, held: f64| {
+            round_up(streamed, 8.0).max(side / 2.0) * round_up(held, side)
+        };
         let area = held(self.rows, self.columns).min(held(self.columns, self.rows));
         let narrow = |peak: f64| (peak / chip.bf16_flops * chip.narrow_mxu_efficiency).max(1.0);
         let rate = match self.format {

@@ -1,5 +1,6 @@
 //! The `tpusim` command, from its arguments to its output and exit status.
 
 mod command;
+mod program;
 mod run;
 mod sweep;

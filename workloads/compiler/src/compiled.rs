@@ -74,10 +74,20 @@ pub struct OpSummary {
     pub sent_bytes: Bytes,
     /// The mesh axes of a collective that the compiler added.
     pub axes: Option<Arc<str>>,
+    /// Whether its transfer leaves the slice.
+    pub crosses_slices: bool,
     /// Why the compiler added it.
     pub reason: Option<&'static str>,
     /// False if its work is unknown, so that it takes no time in the plan.
     pub timed: bool,
+    /// One device's part of its first result.
+    pub tile: Option<TensorType>,
+    /// The matrix units' load, with padding and every pass.
+    pub mxu_flops: f64,
+    /// The share of the arrays that it touches that is padding.
+    pub padding: f64,
+    /// The HBM in use while it runs, arguments aside.
+    pub live_bytes: Bytes,
 }
 
 /// One device's memory. `peak` is `arguments + outputs - aliased + temporaries`.

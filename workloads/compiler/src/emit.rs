@@ -8,6 +8,7 @@ use tpusim_ir::Module;
 use crate::graph::{BlockId, Class, ENTRY, Event, Graph, Kernel, Node, Role};
 use crate::partition::RAGGED_ALL_TO_ALL;
 use crate::price::ROUGH;
+use crate::schedule::issue_order;
 use crate::{Cost, OpSummary, Unknown};
 
 pub(crate) struct Emitted {
@@ -18,7 +19,8 @@ pub(crate) struct Emitted {
 }
 
 pub(crate) fn emit(graph: &Graph, module: &Module, unknowns: &[Unknown]) -> Emitted {
-    let mut emitter = Emitter { graph, module, unknowns, ops: Vec::new(), cost: Cost::default() };
+    let mut emitter =
+        Emitter { graph, module, unknowns, ops: Vec::new(), cost: Cost::default(), live_bytes: 0 };
     let (mut steps, _) = emitter.block(ENTRY, 1.0);
     if steps.is_empty() {
         steps.push(Step::compute(
@@ -36,6 +38,8 @@ struct Emitter<'a> {
     unknowns: &'a [Unknown],
     ops: Vec<OpSummary>,
     cost: Cost,
+    /// What the blocks that are being written hold at this point.
+    live_bytes: u64,
 }
 
 impl Emitter<'_> {
@@ -46,7 +50,9 @@ impl Emitter<'_> {
         let mut tags = vec![None; block.kernels.len()];
         let mut is_in_flight = vec![false; block.kernels.len()];
         let wait = |tag: Tag| Step { tag, action: Action::Wait(Slot(tag.0)) };
-        for &event in &block.order {
+        let around = self.live_bytes;
+        for (position, event) in issue_order(self.graph, block).into_iter().enumerate() {
+            self.live_bytes = around.saturating_add(block.held[position]);
             let (Event::Run(index) | Event::Wait(index)) = event;
             let kernel = &block.kernels[index];
             if kernel.class == Class::Free {
@@ -87,6 +93,7 @@ impl Emitter<'_> {
                 _ => steps.push(Step::compute(tag, work)),
             }
         }
+        self.live_bytes = around;
         let left =
             tags.into_iter().zip(is_in_flight).filter_map(|(tag, is_left)| tag.filter(|_| is_left));
         (steps, left.map(wait).collect())
@@ -98,6 +105,7 @@ impl Emitter<'_> {
             OpSummary::new(self.module, node.fusion.or(node.op), kind(node, self.module), count);
         match &node.role {
             Role::Transfer(movement) => {
+                summary.crosses_slices = movement.route.crosses_slices;
                 summary.sent_bytes = Bytes(movement.sent_bytes as u64);
                 (summary.axes, summary.reason) = (movement.route.axes.clone(), movement.reason);
             }
@@ -105,6 +113,13 @@ impl Emitter<'_> {
             Role::Loop { .. } | Role::Branch { .. } => {}
             _ => (summary.flops, summary.hbm_bytes) = (kernel.flops, work.hbm_bytes),
         }
+        let touched =
+            || kernel.reads.iter().chain(&kernel.writes).map(|it| &self.graph.arrays[it.0]);
+        let padded: f64 = touched().map(|array| array.bytes as f64).sum();
+        let unpadded: f64 = touched().map(|array| array.unpadded_bytes() as f64).sum();
+        summary.padding = (padded - unpadded) / padded.max(1.0);
+        summary.tile = node.outputs.first().map(|&output| self.graph.arrays[output].ty.clone());
+        (summary.mxu_flops, summary.live_bytes) = (work.mxu_flops, Bytes(self.live_bytes));
         self.cost.flops += summary.flops * count;
         self.cost.transcendentals += work.transcendentals * count;
         self.cost.bytes_accessed += summary.hbm_bytes.0 as f64 * count;
@@ -131,8 +146,13 @@ impl OpSummary {
             hbm_bytes,
             sent_bytes,
             axes: None,
+            crosses_slices: false,
             reason: None,
             timed: true,
+            tile: None,
+            mxu_flops: 0.0,
+            padding: 0.0,
+            live_bytes: Bytes(0),
         }
     }
 }

@@ -25,6 +25,7 @@ struct About {
     /// For a loop's parameter that never changes, the loop's operand.
     invariant: Option<Value>,
     uses: u8,
+    is_grouped: bool,
     /// For a constant expression, how many ops deep it is.
     constant_depth: u8,
 }
@@ -34,6 +35,9 @@ impl Flow {
         let values = SecondaryMap::with_capacity(module.values.len());
         let mut flow =
             Self { values, inlined: FxHashSet::default(), on_host: FxHashSet::default() };
+        for op in module.ops.values().filter(|op| matches!(op.kind, OpKind::ShardingGroup { .. })) {
+            flow.values[op.operands[0]].is_grouped = true;
+        }
         flow.visit(module, module.main);
         flow.count_uses(&module[module.main].results);
         flow.find_host_values(module);
@@ -129,6 +133,7 @@ impl Flow {
         if module.is_optimized
             || !(preserves || op.kind.is_elementwise())
             || module.shardings[op.results[0]].is_some()
+            || self.values[op.results[0]].is_grouped
         {
             return None;
         }

@@ -3,8 +3,7 @@
 //! 1. A cheap node that reads no more than it would write is *inlined*: done again by each user.
 //! 2. Any other elementwise node or reduction joins the kernel of its latest input, if that input
 //!    streams past it element by element.
-//! 3. A loop merges into its first user, if that is a loop of the same size or, for a matmul, its
-//!    only user.
+//! 3. A loop merges into its first user, if that is a loop of the same size or its only user.
 //!
 //! An optimized program says which nodes belong together, and only the accounting is left to do.
 
@@ -18,17 +17,20 @@ use crate::graph::{ArrayId, Arrays, BlockId, Class, Graph, Node, NodeId, Role, S
 /// The most nodes, and the most arrays read, in an expression that is done again by each user.
 const MAX_INLINED_NODES: u32 = 24;
 const MAX_INLINED_READS: usize = 8;
-/// A loop moves no further to merge, since that keeps its inputs alive.
+/// A loop moves no further to merge if that keeps more memory alive.
 const MAX_MERGE_DISTANCE: usize = 8;
 const MAX_MERGED_USERS: usize = 32;
+/// A loop that is this much larger than its input concatenates it; a larger one would repeat it.
+const MAX_PIECES: usize = 4;
 
 pub(crate) fn fuse(graph: &mut Graph, is_optimized: bool) {
     let mut states = SecondaryMap::new();
     states.resize(graph.arrays.len());
     let mut scratch = account::Scratch::default();
     for block in graph.blocks.keys() {
-        let mut fuser = Fuser { graph, states: &mut states, groups: Vec::new(), is_optimized };
-        fuser.find_buffers(block);
+        let mut fuser =
+            Fuser { graph, block, states: &mut states, groups: Vec::new(), is_optimized };
+        fuser.find_buffers();
         graph.blocks[block].nodes.iter().for_each(|&node| fuser.place(node));
         if !is_optimized {
             fuser.merge();
@@ -61,19 +63,23 @@ struct Group {
     size: usize,
     /// The later groups that read its arrays, and whether each could take them as they stream.
     users: SmallVec<[(u32, bool); 4]>,
+    /// The bytes of the temporaries that it reads, and of what it makes.
+    bytes_in: u64,
+    bytes_out: u64,
     is_returned: bool,
 }
 
 struct Fuser<'a> {
     graph: &'a Graph,
+    block: BlockId,
     states: &'a mut SecondaryMap<ArrayId, State>,
     groups: Vec<Group>,
     is_optimized: bool,
 }
 
 impl Fuser<'_> {
-    fn find_buffers(&mut self, block: BlockId) {
-        let Graph { arrays, nodes, blocks } = self.graph;
+    fn find_buffers(&mut self) {
+        let (Graph { arrays, nodes, blocks }, block) = (self.graph, self.block);
         blocks[block].results.iter().for_each(|&result| self.states[result].needs_buffer = true);
         for node in blocks[block].nodes.iter().rev().map(|&node| &nodes[node]) {
             let count = match node.role {
@@ -117,28 +123,36 @@ impl Fuser<'_> {
         }
         let (class, size) = (self.class(node, &leaves), self.size(node));
         let index = self.host(node, class, size, &leaves).unwrap_or_else(|| {
+            let (nodes, users) = Default::default();
             self.groups.push(Group {
                 class,
-                nodes: SmallVec::new(),
+                nodes,
                 size,
-                users: SmallVec::new(),
+                users,
+                bytes_in: 0,
+                bytes_out: 0,
                 is_returned: false,
             });
             self.groups.len() as u32 - 1
         });
-        self.groups[index as usize].nodes.push(id);
+        let mut streams = !matches!(node.role, Role::Reduce | Role::Update);
         for &leaf in &leaves {
-            if let Some(source) = self.group_of(leaf, node).filter(|&source| source != index) {
-                let streams =
-                    self.streams(leaf, if class == Class::Matmul { None } else { Some(size) });
-                self.groups[source as usize].users.push((index, streams));
+            let Some(source) = self.group_of(leaf) else { continue };
+            if source == index {
+                streams &= self.states[leaf].streams;
+            } else {
+                self.groups[source as usize].users.push((index, self.states[leaf].streams));
+                let bytes = &mut self.groups[index as usize].bytes_in;
+                *bytes = bytes.saturating_add(self.graph.arrays[leaf].bytes);
             }
         }
+        let group = &mut self.groups[index as usize];
+        group.nodes.push(id);
         for &output in &node.outputs {
             let state = &mut self.states[output];
-            state.group = Some((self.graph.arrays[output].block, index));
-            state.streams = !matches!(node.role, Role::Reduce | Role::Update);
-            self.groups[index as usize].is_returned |= state.needs_buffer;
+            (state.group, state.streams) = (Some((self.block, index)), streams);
+            group.is_returned |= state.needs_buffer;
+            group.bytes_out = group.bytes_out.max(self.graph.arrays[output].bytes);
         }
     }
 
@@ -201,8 +215,9 @@ impl Fuser<'_> {
             Role::Transfer(_) => Class::Transfer,
             Role::Loop { .. } | Role::Branch { .. } => Class::Control,
             Role::Alone(..) | Role::Untimed(_) => Class::Alone,
+            Role::Allocate | Role::Barrier => Class::Free,
             _ if node.fusion.is_some() => Class::Loop,
-            Role::Allocate | Role::View | Role::Barrier => Class::Free,
+            Role::View => Class::Free,
             _ if is_scalar || is_idle => Class::Free,
             Role::Gather | Role::Scatter => Class::Alone,
             Role::Matmul => Class::Matmul,
@@ -230,64 +245,60 @@ impl Fuser<'_> {
                 && self.graph.nodes[last.nodes[0]].fusion == node.fusion)
                 .then(|| self.groups.len() as u32 - 1);
         }
-        let latest = leaves.iter().filter_map(|&leaf| self.group_of(leaf, node)).max()?;
-        let mut fed = leaves.iter().filter(|&&leaf| self.group_of(leaf, node) == Some(latest));
+        let latest = leaves.iter().filter_map(|&leaf| self.group_of(leaf)).max()?;
+        // The result of a reduction can still be mapped, but not reduced or written elsewhere.
+        let passes = |&leaf: &ArrayId| {
+            self.graph.arrays[leaf].ty.element_count() == size
+                && (self.states[leaf].streams || matches!(node.role, Role::Map))
+        };
+        let is_fed = leaves.iter().filter(|&&leaf| self.group_of(leaf) == Some(latest)).all(passes);
         // A kernel cannot both make an array and overwrite it.
-        let overwritten = node
-            .overwrites()
-            .any(|(_, input)| self.group_of(node.inputs[input], node) == Some(latest));
+        let overwrites =
+            node.overwrites().any(|(_, input)| self.group_of(node.inputs[input]) == Some(latest));
         let is_open = matches!(self.groups[latest as usize].class, Class::Loop | Class::Matmul);
-        (is_open && !overwritten && fed.all(|&leaf| self.streams(leaf, Some(size))))
-            .then_some(latest)
+        (is_open && is_fed && !overwrites).then_some(latest)
     }
 
-    /// The group that makes an array, if that is in the same block as `user`.
-    fn group_of(&self, array: ArrayId, user: &Node) -> Option<u32> {
-        let block = self.graph.arrays[*user.outputs.first()?].block;
-        self.states[array].group.filter(|group| group.0 == block).map(|group| group.1)
-    }
-
-    fn streams(&self, array: ArrayId, size: Option<usize>) -> bool {
-        self.states[array].streams
-            && size.is_none_or(|size| size == self.graph.arrays[array].ty.element_count())
+    /// The group that makes an array, if that is in this block.
+    fn group_of(&self, array: ArrayId) -> Option<u32> {
+        self.states[array].group.filter(|group| group.0 == self.block).map(|group| group.1)
     }
 
     fn merge(&mut self) {
         for index in 0..self.groups.len() {
-            let group = &self.groups[index];
-            let Some(first) = group.users.iter().map(|user| user.0 as usize).min() else {
-                continue;
-            };
-            let (into, others) =
-                (&self.groups[first], group.users.iter().filter(|user| user.0 as usize != first));
-            let suits = match into.class {
-                Class::Loop => into.size == group.size,
-                Class::Matmul => {
-                    others.clone().next().is_none()
-                        && !group.is_returned
-                        && self.feeds_cheaply(group)
-                }
-                _ => false,
-            };
-            if suits
-                && group.class == Class::Loop
-                && first - index <= MAX_MERGE_DISTANCE
-                && group.users.len() <= MAX_MERGED_USERS
-                && group.users.iter().all(|&(user, streams)| streams || user as usize != first)
-            {
-                let (others, is_returned): (SmallVec<[_; 4]>, _) =
-                    (others.copied().collect(), group.is_returned);
-                let nodes = std::mem::take(&mut self.groups[index].nodes);
-                let into = &mut self.groups[first];
-                into.users.extend(others);
-                into.nodes.extend(nodes);
-                into.is_returned |= is_returned;
+            if let Some(first) = self.first_user_to_merge_into(index) {
+                let [group, into] =
+                    self.groups.get_disjoint_mut([index, first]).expect("users come later");
+                into.users
+                    .extend(group.users.iter().copied().filter(|user| user.0 as usize != first));
+                into.nodes.append(&mut group.nodes);
+                into.is_returned |= group.is_returned;
             }
         }
         self.groups.retain(|group| !group.nodes.is_empty());
     }
 
-    /// A matmul redoes its operands' producers for each window, so it takes only a few.
+    fn first_user_to_merge_into(&self, index: usize) -> Option<usize> {
+        let group = Some(&self.groups[index])
+            .filter(|it| it.class == Class::Loop && it.users.len() <= MAX_MERGED_USERS)?;
+        let first = group.users.iter().map(|user| user.0).min()?;
+        let into = &self.groups[first as usize];
+        let is_only_user = !group.is_returned && group.users.iter().all(|user| user.0 == first);
+        let suits = match into.class {
+            Class::Loop if into.size == group.size => true,
+            Class::Loop => {
+                is_only_user && into.size / MAX_PIECES <= group.size && self.feeds_cheaply(group)
+            }
+            Class::Matmul => is_only_user && self.feeds_cheaply(group),
+            _ => false,
+        };
+        let is_near =
+            first as usize - index <= MAX_MERGE_DISTANCE || group.bytes_in <= group.bytes_out;
+        let streams = group.users.iter().all(|&(user, streams)| streams || user != first);
+        (suits && is_near && streams).then_some(first as usize)
+    }
+
+    /// Whether a kernel that loops in another order can do the group's work as it loads.
     fn feeds_cheaply(&self, group: &Group) -> bool {
         group.nodes.len() <= MAX_INLINED_NODES as usize
             && group

@@ -182,6 +182,8 @@ pub(crate) struct Block {
     pub kernels: Vec<Kernel>,
     /// From scheduling on. In a loop, a wait may come before its start: it is for the last trip's.
     pub order: Vec<Event>,
+    /// From the memory pass on: the HBM that the block itself holds at each event.
+    pub held: Vec<u64>,
 }
 
 /// Nodes that run as one, passing nothing between them through memory.

@@ -42,6 +42,8 @@ pub use memory::xla_size;
 use tpusim_core::{Bytes, Generation, Hardware};
 use tpusim_ir::{Module, Port, Sharding, Value};
 
+use crate::schedule::Style;
+
 /// What a program is compiled for. Plans name no devices, so any placement on the hardware will do.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
@@ -130,10 +132,20 @@ fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
     fuse::fuse(&mut graph, module.is_optimized);
     after(Pass::Fuse, &|| listing(&graph));
 
-    schedule::schedule(&mut graph, chip, module.is_optimized, &mut unknowns);
+    let style = if module.is_optimized { Style::AsWritten } else { Style::Fast };
+    schedule::schedule(&mut graph, chip, style, &mut unknowns);
     after(Pass::Schedule, &|| listing(&graph));
 
-    let memory = memory::assign(&mut graph, module, chip, ports, &aliases);
+    let mut memory = memory::assign(&mut graph, module, chip, ports, &aliases);
+    // Like XLA, give up some overlap if that makes the program fit.
+    if style == Style::Fast && !memory.fits() && memory.peak.0 / 5 * 4 < memory.limit.0 {
+        let mut thrifty = graph.clone();
+        schedule::schedule(&mut thrifty, chip, Style::Thrifty, &mut unknowns);
+        let smaller = memory::assign(&mut thrifty, module, chip, ports, &aliases);
+        if smaller.fits() {
+            (graph, memory) = (thrifty, smaller);
+        }
+    }
     after(Pass::Memory, &|| listing(&graph));
 
     let emit::Emitted { plan, ops, cost, assumptions } = emit::emit(&graph, module, &unknowns);

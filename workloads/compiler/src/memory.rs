@@ -44,6 +44,8 @@ struct Peak {
     host_bytes: u128,
     buffers: Vec<ArrayId>,
     inner: Option<BlockId>,
+    /// What the block itself holds at each event.
+    held: Vec<u64>,
 }
 
 pub(crate) fn assign(
@@ -56,6 +58,11 @@ pub(crate) fn assign(
     let mut peaks = SecondaryMap::<BlockId, Peak>::new();
     let mut uses = SecondaryMap::new();
     uses.resize(graph.arrays.len());
+    for array in
+        graph.arrays.values_mut().filter(|it| it.space == Space::OnChip && !module.is_optimized)
+    {
+        array.space = Space::Hbm;
+    }
     for block in graph.blocks.keys().rev() {
         let mut lives = lives(graph, block, aliases, &mut uses);
         if !module.is_optimized {
@@ -63,6 +70,7 @@ pub(crate) fn assign(
         }
         reuse_inputs(graph, block, &mut lives, &uses);
         peaks[block] = peak(graph, block, &lives, &peaks);
+        graph.blocks[block].held = std::mem::take(&mut peaks[block].held);
     }
     let sum = |ports: &mut dyn Iterator<Item = &Placed>, on_host: bool| {
         ports
@@ -140,6 +148,16 @@ fn lives(
             }
         }
     }
+    // A fetch for the next trip that starts while this trip still reads its own needs two buffers.
+    for index in 0..lives.len() {
+        let life = lives[index];
+        let is_fetched = graph.arrays[life.buffer]
+            .producer
+            .is_some_and(|node| matches!(graph.nodes[node].role, Role::Transfer(_)));
+        if is_fetched && life.to < life.from && uses[life.buffer].last_read > life.from {
+            lives.push(Life { from: life.to + 1, to: uses[life.buffer].last_read, ..life });
+        }
+    }
     let mut donor = vec![None; block.results.len()];
     izip!(&block.parameters, aliases).for_each(|(&parameter, alias)| {
         alias.iter().filter(|_| id == ENTRY).for_each(|&result| donor[result] = Some(parameter))
@@ -190,8 +208,7 @@ fn keep_on_chip(graph: &mut Graph, id: BlockId, lives: &[Life], chip: &ChipSpec)
     }
 }
 
-/// A kernel writes over an input of the same type that it is the last to read, unless that input
-/// is a matmul's own operand.
+/// A loop writes over an input of the same type that it is the last to read.
 fn reuse_inputs(graph: &Graph, id: BlockId, lives: &mut [Life], uses: &SecondaryMap<ArrayId, Use>) {
     let block = &graph.blocks[id];
     let life_of = |array: ArrayId| {
@@ -233,6 +250,7 @@ fn peak(graph: &Graph, id: BlockId, lives: &[Life], peaks: &SecondaryMap<BlockId
     let (mut peak, mut held, mut fullest) = (Peak::default(), [0; 2], 0);
     for (position, (event, change)) in izip!(&block.order, changes).enumerate() {
         held = [held[0] + change[0], held[1] + change[1]];
+        peak.held.push(held[0].try_into().unwrap_or(u64::MAX));
         let inside = match *event {
             Event::Run(index) => graph.nodes[block.kernels[index].hero].blocks(),
             Event::Wait(_) => &[],

@@ -152,6 +152,7 @@ impl Partitioner<'_> {
             && let ([operand], [split]) = (&op.operands[..], wanted)
         {
             let array = self.get(*operand, split);
+            let array = self.hand_over(array, *operand, id);
             let to_host = moves_to_host(self.module, id);
             return [to_host.map_or(array, |to_host| self.place(array, to_host))]
                 .into_iter()
@@ -169,6 +170,9 @@ impl Partitioner<'_> {
                 }
                 split => self.get(operand, split),
             });
+        }
+        for (input, &operand) in izip!(&mut inputs, &op.operands) {
+            *input = self.hand_over(*input, operand, id);
         }
         if let Some(choice) = &choice {
             self.exchange_edges(id, choice, &mut inputs);

@@ -161,7 +161,11 @@ impl Pricer<'_> {
                 let (&length, &kept) = resized.unwrap_or((last, last));
                 self.sort(length, kept, 2)
             }
-            ("chlo.ragged_dot", [_, _, _], [_]) => self.ragged_dot(),
+            ("chlo.ragged_dot", [lhs, _, _], [output])
+                if lhs.ty.rank() == 2 && output.ty.rank() >= 2 =>
+            {
+                self.ragged_dot()
+            }
             ("LuDecomposition", [_], _) => self.factorization(2.0 / 3.0, 1.0),
             ("Qr" | "ProductOfElementaryHouseholderReflectors", [_, ..], _) => {
                 self.factorization(4.0 / 3.0, 1.0)

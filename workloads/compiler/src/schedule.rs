@@ -8,6 +8,9 @@
 
 mod fetch;
 mod list;
+mod windows;
+
+pub(crate) use windows::issue_order;
 
 use smallvec::SmallVec;
 use tpusim_core::{ChipSpec, Count, Transfer};
@@ -15,6 +18,18 @@ use tpusim_ir::SecondaryMap;
 
 use crate::graph::{ArrayId, BlockId, Class, Event, Graph, Kernel, Movement, Role};
 use crate::{Unknown, UnknownKind};
+
+/// Fetches that wait for their users may take one part in this many of HBM.
+const BUDGET_DIVISOR: u64 = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Style {
+    /// The program is scheduled already.
+    AsWritten,
+    Fast,
+    /// Fetches one array ahead, and leaves nothing for the next trip to finish.
+    Thrifty,
+}
 
 /// One kernel as the scheduler sees it.
 #[derive(Default)]
@@ -32,12 +47,7 @@ struct Task {
 }
 
 /// Also assumes the slowest arm of each branch.
-pub(crate) fn schedule(
-    graph: &mut Graph,
-    chip: &ChipSpec,
-    is_optimized: bool,
-    unknowns: &mut [Unknown],
-) {
+pub(crate) fn schedule(graph: &mut Graph, chip: &ChipSpec, style: Style, unknowns: &mut [Unknown]) {
     let mut seconds = SecondaryMap::<BlockId, f64>::new();
     let mut writers = SecondaryMap::<ArrayId, usize>::new();
     for id in graph.blocks.keys().rev() {
@@ -76,11 +86,13 @@ pub(crate) fn schedule(
             .filter(|(_, it)| it.class != Class::Transfer)
             .map(|(task, _)| task.seconds)
             .sum();
-        graph.blocks[id].order = if is_optimized || !has_transfers {
+        graph.blocks[id].order = if style == Style::AsWritten || !has_transfers {
             as_written(kernels, &tasks)
         } else {
-            fetch::set_deadlines(graph, id, &mut tasks, chip);
-            list::order(graph, id, &tasks)
+            let budget =
+                if style == Style::Thrifty { 0 } else { chip.usable_hbm().0 / BUDGET_DIVISOR };
+            fetch::set_deadlines(graph, id, &mut tasks, budget);
+            list::order(graph, id, &tasks, style)
         };
     }
 }

@@ -81,7 +81,9 @@ impl Scratch {
             };
             kernel.work += &node.work.scaled(share);
             kernel.flops += node.flops * share;
-            if prominence(&node.role) > prominence(&graph.nodes[kernel.hero].role) {
+            let is_index = node.inputs.iter().all(|&input| graph.arrays[input].is_scalar())
+                && matches!(node.role, Role::Map);
+            if !is_index && prominence(&node.role) > prominence(&graph.nodes[kernel.hero].role) {
                 kernel.hero = id;
             }
             for (position, &input) in node.inputs.iter().enumerate() {

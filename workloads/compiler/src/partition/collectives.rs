@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::{Itertools, izip};
 use rustc_hash::FxHashMap;
 use tpusim_core::{Bytes, CollectiveKind, Groups, Hardware, Pairs, Transfer};
-use tpusim_ir::{AxisRef, Module, OpId, OpKind, xla};
+use tpusim_ir::{AxisRef, Module, OpId, OpKind, Value, xla};
 
 use super::Partitioner;
 use crate::graph::{ArrayId, Arrays, Movement, Role, Route, Space};
@@ -189,6 +189,21 @@ impl Partitioner<'_> {
         let moved = self.derive(Role::Transfer(movement), array, from.ty.clone());
         self.graph.arrays[moved].space = if on_host { Space::Host } else { Space::Hbm };
         moved
+    }
+
+    /// Sends an operand that one device alone holds to the one other device that runs `user`.
+    pub(super) fn hand_over(&mut self, array: ArrayId, operand: Value, user: OpId) -> ArrayId {
+        let to =
+            self.module[user].results.first().and_then(|&result| self.shardings.device_of(result));
+        let pair =
+            to.and_then(|to| Some((self.shardings.device_of(self.flow.source(operand))?, to)));
+        let Some(pair) = pair.filter(|(from, to)| from != to) else { return array };
+        let (bytes, ty) =
+            (Bytes(self.graph.arrays[array].unpadded_bytes()), self.graph.arrays[array].ty.clone());
+        let transfer = Transfer::Permute { bytes, pairs: Pairs::new([pair]) };
+        let movement =
+            Movement::new(transfer, Route::default(), Some("its user runs on another device"));
+        self.derive(Role::Transfer(movement), array, ty)
     }
 
     /// Adds the node of an op that is itself a transfer, and says whether it was one.

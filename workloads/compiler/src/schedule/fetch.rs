@@ -2,15 +2,13 @@
 
 use itertools::{Itertools, izip};
 use rustc_hash::FxHashMap;
-use tpusim_core::{ChipSpec, CollectiveKind, Transfer};
+use tpusim_core::{CollectiveKind, Transfer};
 
 use super::{Task, is_light};
 use crate::graph::{BlockId, Class, ENTRY, Graph, Kernel, Role};
 
-/// Fetches that wait for their users may take one part in this many of HBM.
-const BUDGET_DIVISOR: u64 = 16;
-
-pub(super) fn set_deadlines(graph: &Graph, id: BlockId, tasks: &mut [Task], chip: &ChipSpec) {
+/// `budget` is the bytes that fetches may hold while they wait for their users.
+pub(super) fn set_deadlines(graph: &Graph, id: BlockId, tasks: &mut [Task], budget: u64) {
     let block = &graph.blocks[id];
     let kernels = &block.kernels;
     // The compute done before each kernel in the program's own order, and by the end.
@@ -40,11 +38,7 @@ pub(super) fn set_deadlines(graph: &Graph, id: BlockId, tasks: &mut [Task], chip
             kernels[index].writes.iter().map(|it| it.1).max().unwrap_or(0),
         )
     });
-    let mut floors = floors(
-        &needs.collect_vec(),
-        block.repeats.then_some(total),
-        chip.usable_hbm().0 / BUDGET_DIVISOR,
-    );
+    let mut floors = floors(&needs.collect_vec(), block.repeats.then_some(total), budget);
     // Nothing is fetched across a whole inner loop.
     let mut loops = kernels.iter().positions(|kernel| kernel.class == Class::Control).collect_vec();
     let mut channels = FxHashMap::<u64, f64>::default();
@@ -85,7 +79,7 @@ pub(super) fn set_deadlines(graph: &Graph, id: BlockId, tasks: &mut [Task], chip
     }
 }
 
-fn is_fetch(graph: &Graph, kernel: &Kernel) -> bool {
+pub(super) fn is_fetch(graph: &Graph, kernel: &Kernel) -> bool {
     let transfer = graph.movement(kernel).map(|movement| &movement.transfer);
     !graph.nodes[kernel.hero].has_side_effect
         && matches!(

@@ -1,13 +1,16 @@
 //! A list scheduler: the program's own order, except where that would leave the device waiting.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BinaryHeap;
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
+use tpusim_core::CollectiveKind;
 use tpusim_ir::SecondaryMap;
 
-use super::{Task, is_light};
+use super::fetch::is_fetch;
+use super::windows::is_windowed;
+use super::{Style, Task, is_light};
 use crate::graph::{ArrayId, BlockId, Class, Event, Graph, Kernel};
 
 /// Kernels by a time, and then by their place in the program.
@@ -27,8 +30,8 @@ struct Scheduler<'a> {
     ready: BinaryHeap<Reverse<usize>>,
     stalled: Queue,
     fetches: Queue,
-    /// Transfers that nothing here uses, oldest first.
-    unused: VecDeque<usize>,
+    /// Transfers whose wait frees their input, by when they are surely done.
+    sending: Queue,
     /// When each channel is next idle.
     channels: FxHashMap<u64, f64>,
     clock: f64,
@@ -40,23 +43,23 @@ struct Scheduler<'a> {
 #[derive(Clone, Default)]
 struct State {
     missing: usize,
-    /// When its inputs will have arrived, and once it has run, when its outputs will have.
+    /// When its inputs will have arrived.
     time: f64,
     is_in_flight: bool,
+    has_run: bool,
 }
 
-pub(super) fn order(graph: &Graph, id: BlockId, tasks: &[Task]) -> Vec<Event> {
+pub(super) fn order(graph: &Graph, id: BlockId, tasks: &[Task], style: Style) -> Vec<Event> {
     let kernels = &graph.blocks[id].kernels;
     let mut states = vec![State::default(); tasks.len()];
     for (index, task) in tasks.iter().enumerate() {
         for &producer in &task.producers {
-            // An early fetch feeds the next trip, so it follows this trip's users.
-            let is_reversed = tasks[producer].is_early && !task.is_early;
-            states[if is_reversed { producer } else { index }].missing += 1;
+            // An early kernel feeds the next trip, so this trip's users have their input already.
+            states[index].missing += usize::from(!tasks[producer].is_early || task.is_early);
         }
         states[index].is_in_flight = task.is_early && kernels[index].class == Class::Transfer;
     }
-    let (ready, stalled, fetches, unused, channels) = Default::default();
+    let (ready, stalled, fetches, sending, channels) = Default::default();
     let events = Vec::with_capacity(2 * tasks.len());
     let mut scheduler = Scheduler {
         graph,
@@ -66,7 +69,7 @@ pub(super) fn order(graph: &Graph, id: BlockId, tasks: &[Task]) -> Vec<Event> {
         ready,
         stalled,
         fetches,
-        unused,
+        sending,
         channels,
         clock: 0.0,
         computed: 0.0,
@@ -83,7 +86,7 @@ pub(super) fn order(graph: &Graph, id: BlockId, tasks: &[Task]) -> Vec<Event> {
             scheduler.wait(index);
         }
     }
-    if graph.blocks[id].repeats {
+    if graph.blocks[id].repeats && style == Style::Fast {
         defer_tail(&mut scheduler.events, &can_be_late(graph, id, tasks));
     }
     scheduler.events.into_iter().map(|(_, event)| event).collect()
@@ -140,31 +143,42 @@ impl Scheduler<'_> {
 
     fn run(&mut self, index: usize) {
         let (task, kernel) = (&self.tasks[index], &self.kernels[index]);
-        while let Some(done) =
-            self.unused.pop_front_if(|&mut oldest| self.states[oldest].time <= self.clock)
+        while let Some(&Reverse((_, done))) =
+            self.sending.peek().filter(|it| f64::from_bits(it.0.0) <= self.clock)
         {
+            self.sending.pop();
             self.wait(done);
         }
-        task.producers.iter().for_each(|&producer| self.wait(producer));
+        let is_this_trips = |&&producer: &&usize| {
+            task.is_early || !self.tasks[producer].is_early || !self.states[producer].has_run
+        };
+        let awaited: smallvec::SmallVec<[usize; 4]> =
+            task.producers.iter().filter(is_this_trips).copied().collect();
+        // A transfer that is still in flight from the last trip must end before it starts again.
+        awaited.into_iter().chain([index]).for_each(|transfer| self.wait(transfer));
         self.events.push((self.clock, Event::Run(index)));
         let mut finish = 0.0;
         if let Some(movement) = self.graph.movement(kernel) {
             let idle = self.channels.entry(movement.route.channel).or_default();
             *idle = idle.max(self.clock) + task.seconds;
             // A fetch that had the whole block to hide in gains nothing from more reordering.
-            finish = if task.is_invariant && task.due.is_some() { 0.0 } else { *idle };
-            self.states[index] = State { missing: 0, time: *idle, is_in_flight: true };
-            self.unused.extend(task.users.is_empty().then_some(index));
+            // Nor does one that runs beside its matmul.
+            let is_hidden = task.is_invariant && task.due.is_some()
+                || task.users.first().is_some_and(|&user| {
+                    is_windowed(self.graph, kernel, CollectiveKind::AllGather, &self.kernels[user])
+                });
+            finish = if is_hidden { 0.0 } else { *idle };
+            (self.states[index].is_in_flight, self.states[index].has_run) = (true, true);
+            if !is_fetch(self.graph, kernel) && !task.is_early {
+                self.sending.push(entry(*idle + task.seconds / 2.0, index));
+            }
         } else {
             self.clock += task.seconds;
             self.computed += task.seconds;
         }
         let users = task.users.iter().filter(|&&user| !task.is_early || self.tasks[user].is_early);
-        let followers = task
-            .producers
-            .iter()
-            .filter(|&&producer| self.tasks[producer].is_early && !task.is_early);
-        for &next in users.chain(followers).collect::<smallvec::SmallVec<[_; 8]>>() {
+        let users: smallvec::SmallVec<[usize; 8]> = users.copied().collect();
+        for next in users {
             let state = &mut self.states[next];
             (state.missing, state.time) = (state.missing - 1, state.time.max(finish));
             if state.missing == 0 {

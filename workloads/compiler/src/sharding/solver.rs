@@ -19,6 +19,8 @@ pub(super) struct Slot {
     pub banned: AtomSet,
     pub unreduced: AtomSet,
     pub is_annotated: bool,
+    /// For a maximal sharding, which is otherwise timed as replication.
+    pub device: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -37,6 +37,11 @@ impl Shardings {
         self.slots[value].map_or_else(Split::default, |slot| self.split(slot))
     }
 
+    /// The one device that holds a value, if its sharding is maximal.
+    pub fn device_of(&self, value: Value) -> Option<u32> {
+        self.solver.slots[self.slots[value]? as usize].device
+    }
+
     /// What a manual computation wants of its `index`th operand or, counting on, its body's result.
     pub fn boundary(&self, op: OpId, index: usize) -> Split {
         self.boundaries.get(&(op, index)).map_or_else(Split::default, |&slot| self.split(slot))
@@ -188,12 +193,17 @@ impl<'a> Ties<'a> {
             return;
         }
         let Some(rule) = Rule::of(self.module, id) else { return };
+        let count = |value: Value| self.module[value].element_count();
         let kind = match &op.kind {
             kind if kind.is_elementwise() => TieKind::Elementwise,
             OpKind::ShardingConstraint(_) => TieKind::Elementwise,
             OpKind::Reshape | OpKind::Transpose { .. } => TieKind::PassThrough,
             OpKind::CustomCall(call) if call.target.starts_with("MoveTo") => TieKind::PassThrough,
             OpKind::DynamicSlice | OpKind::DynamicUpdateSlice => TieKind::DynamicSlice,
+            // By the time that Shardy sees it, XLA has made a reshape of one that repeats nothing.
+            OpKind::BroadcastInDim { .. } if count(op.operands[0]) == count(op.results[0]) => {
+                TieKind::PassThrough
+            }
             OpKind::BroadcastInDim { .. } => TieKind::Broadcast,
             _ => TieKind::Other,
         };
@@ -300,7 +310,14 @@ impl<'a> Ties<'a> {
         let Solver { slots, dims, .. } = &mut self.shardings.solver;
         let range = dims.len()..dims.len() + self.module[like].rank();
         dims.resize(range.end, Dimension::default());
-        slots.push(Slot { dims: range, used: 0, banned: 0, unreduced: 0, is_annotated: false });
+        slots.push(Slot {
+            dims: range,
+            used: 0,
+            banned: 0,
+            unreduced: 0,
+            is_annotated: false,
+            device: None,
+        });
         slots.len() as u32 - 1
     }
 
@@ -340,7 +357,7 @@ impl<'a> Ties<'a> {
         let Solver { atoms, slots, dims, .. } = &mut self.shardings.solver;
         let slot = &mut slots[id as usize];
         let mut import = |axes| atoms.import(&sharding.mesh, axes).only(!hidden);
-        (slot.used, slot.is_annotated) = (0, true);
+        (slot.used, slot.is_annotated, slot.device) = (0, true, sharding.mesh.maximal_partition());
         slot.unreduced = import(&sharding.unreduced).set();
         slot.banned = import(&sharding.replicated).set() | slot.unreduced | hidden;
         for (index, stated) in izip!(slot.dims.clone(), &sharding.dims) {

@@ -9,7 +9,7 @@ mod shardings;
 use std::sync::Arc;
 
 use itertools::{Itertools, izip};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tpusim_ir::{
     Attribute, Builder, Composite, CustomCall, Dictionary, Layout, LocationId, MemoryKind, Module,
     OpId, OpKind, RegionId, TensorType, Value, xla,
@@ -52,6 +52,8 @@ impl HloModule<'_> {
             shardings: shardings::Shardings::new(&self)?,
             locations: FxHashMap::default(),
             groups: FxHashMap::default(),
+            chained: FxHashSet::default(),
+            scope: "",
             depth: 0,
             is_async: false,
         };
@@ -70,6 +72,10 @@ struct Lowering<'a> {
     /// By the text of the metadata.
     locations: FxHashMap<&'a str, LocationId>,
     groups: FxHashMap<(String, collectives::Mode), tpusim_ir::Groups>,
+    /// The channels of the chains that have begun.
+    chained: FxHashSet<Option<&'a str>>,
+    /// The name of the computation that is being lowered.
+    scope: &'a str,
     depth: usize,
     /// Whether the instructions are inside an asynchronous start.
     is_async: bool,
@@ -138,7 +144,8 @@ impl<'a> Lowering<'a> {
                     "it has more than {MAX_OPS} ops once calls are inlined"
                 )));
             }
-            self.builder.location = self.location(instruction).unwrap_or(caller);
+            (self.builder.location, self.scope) =
+                (self.location(instruction).unwrap_or(caller), computation.name);
             let operand = |index: usize| {
                 instruction
                     .operands

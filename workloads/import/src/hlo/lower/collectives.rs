@@ -5,10 +5,10 @@ use std::sync::Arc;
 use itertools::{Itertools, iproduct};
 use tpusim_ir::{AxisRef, DeviceOrder, Groups, Mesh, MeshAxis, OpKind, Value};
 
-use super::Lowering;
 use super::attributes::nested_numbers;
+use super::{Lowering, call};
 use crate::error::Result;
-use crate::hlo::parse::{inside, items};
+use crate::hlo::parse::{field, inside, items};
 use crate::hlo::{Instruction, Shape};
 
 /// What the numbers in a group count.
@@ -30,6 +30,10 @@ impl<'a> Lowering<'a> {
     ) -> Result<Option<OpKind>> {
         let dimension = || it.read("dimensions", "{0}", |text| inside(text).parse().ok());
         Ok(Some(match opcode {
+            // The TPU compiler writes a reduce-scatter as a fusion of an all-reduce and a slice.
+            "all-reduce" if operands == 1 && self.scope.starts_with("all-reduce-scatter") => {
+                OpKind::ReduceScatter { dimension: 0, groups: self.groups(it, opcode)? }
+            }
             "all-reduce" => OpKind::AllReduce(self.groups(it, opcode)?),
             "all-gather" => {
                 OpKind::AllGather { dimension: dimension()?, groups: self.groups(it, opcode)? }
@@ -64,6 +68,12 @@ impl<'a> Lowering<'a> {
         operands: &[Value],
         shape: &Shape,
     ) -> Result<Vec<Value>> {
+        // A collective that runs beside several fusions is repeated in each, as a chain.
+        let chain =
+            it.attributes.get("frontend_attributes").and_then(|text| field(text, "chain_id", b','));
+        if chain.is_some() && !self.chained.insert(it.attributes.get("channel_id")) {
+            return Ok(self.emit(call("AllocateBuffer"), &[], shape, &[]));
+        }
         let mut results = Vec::new();
         let takes_one = matches!(kind, OpKind::ReduceScatter { .. } | OpKind::CollectivePermute(_));
         let parts = match shape {
@@ -79,10 +89,40 @@ impl<'a> Lowering<'a> {
             };
             results.extend(self.emit(kind.clone(), operands, shape, &regions));
         }
-        if self.builder.module.is_optimized && !self.is_async {
+        if self.builder.module.is_optimized && !self.is_async && chain.is_none() {
             results = self.emit(OpKind::OptimizationBarrier, &results, shape, &[]);
         }
         Ok(results)
+    }
+
+    /// The two ends of a chain. The start passes the collective's result on among other buffers,
+    /// and the end waits for it.
+    pub(super) fn chain_end(
+        &mut self,
+        is_start: bool,
+        operands: &[Value],
+        shape: &Shape,
+    ) -> Vec<Value> {
+        let mut results = Vec::new();
+        for (ty, layout) in shape.leaves() {
+            let alike = operands
+                .iter()
+                .copied()
+                .filter(|&operand| self.builder.module[operand] == *ty)
+                .collect_vec();
+            let leaf = Shape::Array(ty.clone(), layout.clone());
+            results.push(match alike[..] {
+                [] => self.emit(call("AllocateBuffer"), &[], &leaf, &[])[0],
+                [result, ..] if is_start => result,
+                _ => self.emit(
+                    OpKind::OptimizationBarrier,
+                    &alike,
+                    &Shape::Tuple(vec![leaf; alike.len()]),
+                    &[],
+                )[0],
+            });
+        }
+        results
     }
 
     fn groups(&mut self, it: &Instruction, opcode: &str) -> Result<Groups> {

@@ -55,6 +55,8 @@ impl<'a> Lowering<'a> {
                     it.line
                 ));
             }
+            "AsyncCollectiveStart" => return Ok(self.chain_end(true, operands, shape)),
+            "AsyncCollectiveDone" => return Ok(self.chain_end(false, operands, shape)),
             // Their shardings are read with those of every other instruction.
             _ if target == "Sharding" || target.starts_with("xla.sdy.") => {
                 return Ok(operands.iter().copied().take(shape.leaf_count()).collect());

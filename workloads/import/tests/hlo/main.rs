@@ -1,0 +1,72 @@
+//! The HLO reader, its domains, and TensorFlow's device rules.
+
+mod cores;
+mod domains;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tpusim_import::hlo::HloModule;
+use tpusim_import::read_program;
+use tpusim_ir::{Module, OpKind};
+
+const OPTIMIZED: &str = include_str!("optimized.hlo");
+
+fn read(text: &str) -> Module {
+    read_program(text.as_bytes()).unwrap()
+}
+
+#[test]
+fn an_optimized_dump_keeps_its_fusions_layouts_aliases_and_lines() {
+    let module = read(OPTIMIZED);
+    let main = &module[module.main];
+    let names: Vec<_> = main.ops.iter().map(|&op| module[op].kind.name()).collect();
+    let barrier = "optimization_barrier";
+    assert_eq!(names, ["all_gather", "xla.copy_start", barrier, barrier, "xla.fusion"]);
+    assert!(module.is_optimized && module.partition_count == 4);
+    assert_eq!(module.layouts[main.results[0]].as_ref().unwrap().to_string(), "{0,1:T(8,128)}");
+    assert_eq!(module.parameters[0].aliased_result, Some(0));
+    assert_eq!(module.describe(main.ops[4]), "xla.fusion at model.py:7");
+}
+
+#[test]
+fn printing_and_line_endings_change_nothing() {
+    let ops = |text: &str| read(text).ops.values().map(|op| op.kind.clone()).collect::<Vec<_>>();
+    assert_eq!(ops(&HloModule::parse(OPTIMIZED).unwrap().to_string()), ops(OPTIMIZED));
+    assert_eq!(ops(&format!("\u{feff}{}", OPTIMIZED.replace('\n', "\r\n"))), ops(OPTIMIZED));
+}
+
+#[test]
+fn the_three_forms_of_groups_agree() {
+    for form in [
+        "{{0,2},{1,3}}",
+        "[2,2]<=[2,2]T(1,0)",
+        "mesh['x'=2,'y'=2] {'x'}",
+        "mesh['x'=4], device_ids=([2,2]T(1,0)) {'x':(2)2}",
+    ] {
+        let module = read(&OPTIMIZED.replace("[2,2]<=[4]", form));
+        let OpKind::AllGather { groups, .. } = &module[module[module.main].ops[0]].kind else {
+            panic!()
+        };
+        assert_eq!(groups[..], [[0, 2], [1, 3]], "{form}");
+    }
+}
+
+#[test]
+fn an_error_names_the_line() {
+    let error = read_program(
+        OPTIMIZED.replace("all-gather-done(%start)", "all-gather-done(%x)").as_bytes(),
+    );
+    assert!(error.unwrap_err().to_string().contains("line 30, done: its operand x is not defined"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn damaged_text_is_an_error_or_a_module(at in 0..OPTIMIZED.len(), cut in 0..12usize, patch in "[-0-9(){}\\[\\],\"=% é\n]{0,2}") {
+        let rest = OPTIMIZED.get(at + cut..).unwrap_or("");
+        for text in [format!("{}{patch}{rest}", &OPTIMIZED[..at]), OPTIMIZED[..at].to_owned()] {
+            prop_assert!(read_program(text.as_bytes()).map_or(true, |module| module.verify().is_ok()));
+        }
+    }
+}
