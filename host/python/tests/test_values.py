@@ -120,6 +120,7 @@ BODIES = {
     "matmul": lambda x: lax.psum_scatter(
         x @ lax.all_gather(x, "b", axis=1, tiled=True), "b", tiled=True
     ),
+    "gradient": lambda x: lax.psum((jnp.sin(x).T @ x[:, :3]).T, ("a", "b")),
     "all to all": lambda x: lax.all_to_all(x, ("b", "a"), 0, 1, tiled=True),
     "groups": lambda x: lax.pmax(x, "a", axis_index_groups=[[0, 3], [1, 2]]),
     "ring": ring,
@@ -154,6 +155,29 @@ def test_replicas_that_differ_stay_apart_in_later_programs():
         return [[shard.data for shard in x.addressable_shards] for x in (doubled, summed)]
 
     assert_close(run("tpu"), run("cpu"))
+
+
+def test_each_device_holds_its_own_term_of_an_unreduced_product():
+    x = normal(4, 8)
+    with jax.set_mesh(jax.make_mesh((8,), ("a",), axis_types=(AxisType.Explicit,))):
+        columns = jax.device_put(x, P(None, "a"))
+        terms = jnp.dot(columns, columns.T, out_sharding=P(unreduced={"a"}))
+        assert_close(jax.reshard(terms, P()), x @ x.T)
+    held = {shard.device: shard.data for shard in terms.addressable_shards}
+    for shard in columns.addressable_shards:
+        assert_close(held[shard.device], x[shard.index] @ x[shard.index].T)
+
+
+def test_shapes_only_runs_no_callback_under_an_unknown_condition(run_script):
+    script = """
+        import jax, jax.numpy as jnp
+        def report(size):
+            say = lambda word: lambda: jax.debug.print(word)
+            jax.lax.cond(jnp.ones(size).sum() > 0, say(f"positive {size}"), say(f"zero {size}"))
+        for size in [10, 10**9]:
+            jax.jit(report, static_argnums=0)(size)
+    """
+    assert run_script("v5e-1 --shapes-only", script).stdout == "positive 10\n"
 
 
 def test_results_do_not_depend_on_threads_or_vector_width(run_script):

@@ -22,6 +22,7 @@ mod region;
 mod scatter;
 mod single_index;
 mod sort;
+mod typing;
 mod unreduced;
 mod window;
 
@@ -123,6 +124,10 @@ impl<'a> Lowering<'a> {
             .collect()
     }
 
+    fn definition(&self, value: Value) -> Option<&'a Op> {
+        self.definitions.get_or_init(|| self.module.definitions())[value].map(|op| &self.module[op])
+    }
+
     fn types(&self, values: &[Value]) -> SmallVec<[TensorType; 2]> {
         values.iter().map(|&value| self.module[value].clone()).collect()
     }
@@ -164,6 +169,7 @@ impl<'a> Lowering<'a> {
 
     fn op(&mut self, op: &'a Op, x: &[Slot]) -> Result<Slots> {
         let types = self.types(&op.results);
+        typing::check(self.module, op)?;
         if self.is_tpu() {
             refusals::check(self.module, op)?;
         }
@@ -188,7 +194,7 @@ impl<'a> Lowering<'a> {
             OpKind::Sort { dimension, .. } => self.sort(x, *dimension, region(), &types),
             OpKind::RngBitGenerator(algorithm) => self.random_bits(x[0], *algorithm, &types),
             OpKind::AllReduce(groups) => {
-                x.iter().map(|&x| self.all_reduce(x, groups, region())).collect()
+                op.operands.iter().map(|&x| self.all_reduce(x, groups, region())).collect()
             }
             OpKind::AllGather { dimension, groups } => {
                 x.iter().map(|&x| self.all_gather(x, groups, *dimension)).collect()
@@ -257,7 +263,7 @@ impl<'a> Lowering<'a> {
             OpKind::Rng(distribution) => self.random(x[0], x[1], *distribution, ty),
             OpKind::AfterAll => Ok(graph.unknown(ty)),
             OpKind::ReduceScatter { dimension, groups } => {
-                self.reduce_scatter(x[0], groups, *dimension, op.regions[0])
+                self.reduce_scatter(op.operands[0], groups, *dimension, op.regions[0])
             }
             OpKind::CollectivePermute(pairs) => Ok(self.permute(x[0], pairs.iter().copied())),
             OpKind::CollectiveBroadcast(groups) => Ok(self.permute(

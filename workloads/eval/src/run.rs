@@ -27,6 +27,8 @@ pub(crate) struct Machine<'a> {
     active: Option<Tensor>,
     /// Whether a region is being applied, so that lanes are elements and not devices.
     in_region: bool,
+    /// Whether a path is being tried that an unknown condition may not take. It reaches no host.
+    speculating: bool,
     observed: Observed,
 }
 
@@ -40,6 +42,7 @@ impl<'a> Machine<'a> {
             slots,
             active: None,
             in_region: false,
+            speculating: false,
             observed: Observed::default(),
         }
     }
@@ -91,6 +94,10 @@ impl<'a> Machine<'a> {
             Op::Fused(_) | Op::Kernel { .. } => return self.compute(step, scratch),
             Op::While => return self.repeat(step, scratch),
             Op::Case => return self.branch(step, scratch),
+            Op::Send(_) | Op::Recv(_) if self.speculating => {
+                self.clear(&step.outputs);
+                return Ok(());
+            }
             Op::Send(transfer) => return self.send(step, *transfer),
             Op::Recv(transfer) => return self.receive(step, *transfer),
             Op::Element(_) | Op::Reduce(_) => unreachable!("fusion leaves none of these"),

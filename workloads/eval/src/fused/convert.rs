@@ -127,7 +127,7 @@ impl Compiler {
         };
         let immediate = Format::of(dtype).map_or((1 << dtype.bits()) - 1, bytemuck::cast);
         let stored = self.emit_with(kernel, &[x], dtype.host_bytes(), immediate);
-        self.note(stored, (dtype == DType::Pred).then_some(Shortcut::StorePredicate))
+        self.note(stored, (dtype == DType::Pred).then_some(Shortcut::Copy))
     }
 
     pub(super) fn reduce_precision(

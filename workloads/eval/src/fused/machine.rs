@@ -22,6 +22,7 @@ pub(crate) struct Instruction {
 }
 
 /// The commonest ops. Two of them may share a pass, and a tape does them without calling a kernel.
+/// `Shortcut::apply` depends on their order.
 #[derive(Clone, Copy)]
 pub(super) enum Shortcut {
     Add,
@@ -31,7 +32,8 @@ pub(super) enum Shortcut {
     AddIntegers,
     LessIntegers,
     IntegerToFloat,
-    StorePredicate,
+    /// It also stores a `pred`, since a cell has room for the word's other bytes.
+    Copy,
 }
 
 /// Applies an op to `count` elements.

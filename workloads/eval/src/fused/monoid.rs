@@ -35,10 +35,17 @@ pub(crate) struct Monoid {
 }
 
 macro_rules! loops {
-    ($op:expr, $class:expr, $T:ty, $identity:expr, |$a:ident, $b:ident| $body:expr) => {{
+    ($op:expr, $class:expr, $T:ty, $identity:expr, |$a:ident, $b:ident| $body:expr $(, $fold:expr)?) => {{
         #[inline(always)]
         fn combine($a: $T, $b: $T) -> $T {
             $body
+        }
+        #[inline(always)]
+        fn fold_row(row: &[$T]) -> $T {
+            $(if row.len() >= 16 {
+                return $fold(row);
+            })?
+            fold(row, IDENTITY, combine)
         }
         const IDENTITY: $T = $identity;
         let mut identity = [0; 16];
@@ -51,7 +58,7 @@ macro_rules! loops {
                 let (totals, elements) = (cast_slice_mut(totals), cast_slice(elements));
                 vectorized(
                     #[inline(always)]
-                    || reduce(totals, elements, reduced, inner, IDENTITY, combine),
+                    || reduce(totals, elements, reduced, inner, fold_row, combine),
                 )
             },
             accumulate: |elements, distance| {
@@ -74,9 +81,23 @@ impl Monoid {
             (F32, Add) => loops!(op, class, f32, 0.0, |a, b| a + b),
             (F32, Multiply) => loops!(op, class, f32, 1.0, |a, b| a * b),
             (F32, Maximum) => {
-                loops!(op, class, f32, f32::NEG_INFINITY, |a, b| extreme!(f32, a > b, &))
+                loops!(
+                    op,
+                    class,
+                    f32,
+                    f32::NEG_INFINITY,
+                    |a, b| extreme!(f32, a > b, &),
+                    extreme_of::<true>
+                )
             }
-            (F32, Minimum) => loops!(op, class, f32, f32::INFINITY, |a, b| extreme!(f32, a < b, |)),
+            (F32, Minimum) => loops!(
+                op,
+                class,
+                f32,
+                f32::INFINITY,
+                |a, b| extreme!(f32, a < b, |),
+                extreme_of::<false>
+            ),
             (F64, Add) => loops!(op, class, f64, 0.0, |a, b| a + b),
             (F64, Multiply) => loops!(op, class, f64, 1.0, |a, b| a * b),
             (F64, Maximum) => {
@@ -107,13 +128,12 @@ fn reduce<T: Pod>(
     elements: &[T],
     reduced: usize,
     inner: usize,
-    identity: T,
+    fold_row: impl Fn(&[T]) -> T,
     combine: impl Fn(T, T) -> T + Copy,
 ) {
     if inner == 1 {
         for (index, total) in totals.iter_mut().enumerate() {
-            *total =
-                combine(*total, fold(&elements[index * reduced..][..reduced], identity, combine));
+            *total = combine(*total, fold_row(&elements[index * reduced..][..reduced]));
         }
         return;
     }
@@ -124,6 +144,24 @@ fn reduce<T: Pod>(
                 *total = combine(*total, element);
             }
         }
+    }
+}
+
+/// Compares floats as integers in the same order, whose reductions the compiler can vectorize.
+#[inline(always)]
+fn extreme_of<const LARGEST: bool>(row: &[f32]) -> f32 {
+    let ordered = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
+    let (mut low, mut high) = (i32::MAX, i32::MIN);
+    for &bits in cast_slice::<f32, i32>(row) {
+        (low, high) = (low.min(ordered(bits)), high.max(ordered(bits)));
+    }
+    let [low, high] = [f32::from_bits(ordered(low) as u32), f32::from_bits(ordered(high) as u32)];
+    if low.is_nan() | high.is_nan() {
+        f32::NAN
+    } else if LARGEST {
+        high
+    } else {
+        low
     }
 }
 

@@ -44,15 +44,17 @@ struct Shift {
     stride: isize,
 }
 
+/// No enum here has more than three variants, and a scalar op is found bit by bit: that keeps jump
+/// tables, which cost more than the arithmetic, out of the loop.
+#[repr(u8)]
 enum Action {
-    Compute(Instruction, usize),
     /// With the addresses of two operands and the result.
     Scalar(Shortcut, [*mut u32; 3]),
-    Word {
-        from: *const u32,
-        to: *mut u32,
-    },
-    Move(Box<Move>),
+    Control(Control),
+    Block(Box<Work>),
+}
+
+enum Control {
     /// Goes on at `to` unless a `pred` or an `s32` has this value.
     SkipUnless {
         choice: *const u8,
@@ -62,6 +64,11 @@ enum Action {
     },
     GoBack(usize),
     Count(Counter),
+}
+
+enum Work {
+    Compute(Instruction, usize),
+    Move(Move),
     Reduce(Box<(Monoid, Array, Array, [usize; 2])>),
 }
 
@@ -96,23 +103,24 @@ impl Tape {
     }
 
     pub(crate) fn go_back(&mut self, place: usize) {
-        self.actions.push(Action::GoBack(place));
+        self.actions.push(Action::Control(Control::GoBack(place)));
     }
 
     /// Returns the jump, which must be given its end with `land`.
     pub(crate) fn skip_unless(&mut self, choice: &Array, value: i32) -> usize {
-        self.actions.push(Action::SkipUnless {
+        let skip = Control::SkipUnless {
             choice: choice.first(),
             is_pred: choice.dtype == DType::Pred,
             value,
             to: 0,
-        });
+        };
+        self.actions.push(Action::Control(skip));
         self.here() - 1
     }
 
     pub(crate) fn land(&mut self, jump: usize) {
         let here = self.here();
-        if let Action::SkipUnless { to, .. } = &mut self.actions[jump] {
+        if let Action::Control(Control::SkipUnless { to, .. }) = &mut self.actions[jump] {
             *to = here;
         }
     }
@@ -120,7 +128,7 @@ impl Tape {
     pub(crate) fn counter(&mut self) -> Counter {
         let counter = Counter(self.counts.len());
         self.counts.push(0);
-        self.actions.push(Action::Count(counter));
+        self.actions.push(Action::Control(Control::Count(counter)));
         counter
     }
 
@@ -208,15 +216,15 @@ impl Tape {
         for [source, target] in Walk::from(&axes, 0).take(position_count(&axes)) {
             let ends = [from.first().wrapping_offset(source), to.first().wrapping_offset(target)];
             self.actions.push(if (size, row.size) == (4, 1) && shifts.is_empty() {
-                Action::Word { from: ends[0].cast(), to: ends[1].cast() }
+                Action::Scalar(Shortcut::Copy, [ends[0], ends[0], ends[1]].map(<*mut u8>::cast))
             } else {
-                Action::Move(Box::new(Move {
+                Action::Block(Box::new(Work::Move(Move {
                     size,
                     ends,
                     axes: [rows, row],
                     shifts: shifts.clone(),
                     shifted,
-                }))
+                })))
             });
         }
         Some(())
@@ -271,7 +279,10 @@ impl Tape {
                     [operands[0], operands[1], result]
                         .map(|port| self.ports[port as usize].address.cast()),
                 ),
-                None => Action::Compute(Instruction { result, operands, ..instruction }, count),
+                None => Action::Block(Box::new(Work::Compute(
+                    Instruction { result, operands, ..instruction },
+                    count,
+                ))),
             });
         }
         if let (Some(reduction), Some(port)) = (&fusion.reduction, code.reduced) {
@@ -288,12 +299,8 @@ impl Tape {
                 Tensor::splat(totals.dtype, &totals.layout.dims, reduction.monoid.identity).ok()?,
             );
             self.copy(&identity, &totals)?;
-            self.actions.push(Action::Reduce(Box::new((
-                reduction.monoid,
-                terms,
-                totals.clone(),
-                groups,
-            ))));
+            let reduce = Work::Reduce(Box::new((reduction.monoid, terms, totals.clone(), groups)));
+            self.actions.push(Action::Block(Box::new(reduce)));
             results.push(totals);
         }
         Some(results)
@@ -335,36 +342,26 @@ impl Tape {
             // their arrays, and only cells and tensors without other views are written.
             unsafe {
                 match action {
-                    Action::Compute(instruction, count) => {
-                        (instruction.kernel)(instruction, self.ports.as_ptr(), *count)
+                    &Action::Scalar(op, [a, b, result]) => {
+                        result.write(op.apply(a.read(), b.read()))
                     }
-                    &Action::Scalar(op, [a, b, result]) => op.apply(a.read(), b.read(), result),
-                    Action::Word { from, to } => to.write(from.read()),
-                    Action::Move(step) => step.run(),
-                    &Action::SkipUnless { choice, is_pred, value, to } => {
+                    Action::Block(work) => work.run(self.ports.as_ptr()),
+                    &Action::Control(Control::SkipUnless { choice, is_pred, value, to }) => {
                         let found = if is_pred {
                             (choice.read() != 0).into()
                         } else {
                             choice.cast::<i32>().read()
                         };
                         if found != value {
-                            next = to;
+                            // Keeps this a branch, which is predicted, and not a conditional move.
+                            next = std::hint::black_box(to);
                         }
                     }
-                    Action::GoBack(_) if interrupt.load(Ordering::Relaxed) => return,
-                    Action::GoBack(place) => next = *place,
-                    Action::Count(counter) => self.counts[counter.0] += 1,
-                    Action::Reduce(reduce) => {
-                        let (monoid, terms, totals, [reduced, inner]) = &**reduce;
-                        let len =
-                            |array: &Array| array.layout.element_count() * array.dtype.host_bytes();
-                        (monoid.reduce)(
-                            std::slice::from_raw_parts_mut(totals.base, len(totals)),
-                            std::slice::from_raw_parts(terms.base, len(terms)),
-                            *reduced,
-                            *inner,
-                        );
+                    Action::Control(Control::GoBack(_)) if interrupt.load(Ordering::Relaxed) => {
+                        return;
                     }
+                    Action::Control(Control::GoBack(place)) => next = *place,
+                    Action::Control(Control::Count(counter)) => self.counts[counter.0] += 1,
                 }
             }
         }
@@ -373,20 +370,44 @@ impl Tape {
 
 impl Shortcut {
     #[inline(always)]
-    unsafe fn apply(self, a: u32, b: u32, result: *mut u32) {
+    fn apply(self, a: u32, b: u32) -> u32 {
         let (x, y) = (f32::from_bits(a), f32::from_bits(b));
+        let bit = |place: u8| self as u8 >> place & 1 != 0;
+        match (bit(2), bit(1), bit(0)) {
+            (false, false, false) => (x + y).to_bits(),
+            (false, false, true) => (x - y).to_bits(),
+            (false, true, false) => (x * y).to_bits(),
+            (false, true, true) => (x / y).to_bits(),
+            (true, false, false) => a.wrapping_add(b),
+            (true, false, true) => ((a as i32) < b as i32).into(),
+            (true, true, false) => (a as i32 as f32).to_bits(),
+            (true, true, true) => a,
+        }
+    }
+}
+
+impl Work {
+    #[inline(always)]
+    unsafe fn run(&self, ports: *const Port) {
         // SAFETY: the caller's promise.
         unsafe {
-            result.write(match self {
-                Self::Add => (x + y).to_bits(),
-                Self::Subtract => (x - y).to_bits(),
-                Self::Multiply => (x * y).to_bits(),
-                Self::Divide => (x / y).to_bits(),
-                Self::AddIntegers => a.wrapping_add(b),
-                Self::LessIntegers => ((a as i32) < b as i32).into(),
-                Self::IntegerToFloat => (a as i32 as f32).to_bits(),
-                Self::StorePredicate => return result.cast::<u8>().write(a as u8),
-            });
+            match self {
+                Self::Compute(instruction, count) => {
+                    (instruction.kernel)(instruction, ports, *count)
+                }
+                Self::Move(step) => step.run(),
+                Self::Reduce(reduce) => {
+                    let (monoid, terms, totals, [reduced, inner]) = &**reduce;
+                    let len =
+                        |array: &Array| array.layout.element_count() * array.dtype.host_bytes();
+                    (monoid.reduce)(
+                        std::slice::from_raw_parts_mut(totals.base, len(totals)),
+                        std::slice::from_raw_parts(terms.base, len(terms)),
+                        *reduced,
+                        *inner,
+                    );
+                }
+            }
         }
     }
 }

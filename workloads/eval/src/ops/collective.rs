@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use tpusim_ir::{BinaryOp, DType, Dims, RegionId};
+use tpusim_ir::{BinaryOp, DType, Dims, Dot, OpKind, RegionId, Value};
 
 use super::Lowering;
+use super::dot::Contraction;
 use super::groups::Groups;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fused::Monoid;
@@ -61,16 +62,65 @@ impl Lowering<'_> {
 
     pub(super) fn all_reduce(
         &mut self,
-        x: Slot,
+        value: Value,
         members: &tpusim_ir::Groups,
         region: RegionId,
     ) -> Result<Slot> {
-        let x = self.promote(&[x], region)?[0];
+        let monoid = self.monoid(region).filter(|monoid| {
+            monoid.op == BinaryOp::Add && monoid.class == self.module[value].dtype
+        });
+        if monoid.is_some()
+            && let Some(sum) = self.sum_of_products(value, members, None)?
+        {
+            return Ok(sum);
+        }
+        let x = self.promote(&self.lookup(&[value]), region)?[0];
         if let Some(monoid) = self.monoid(region) {
             return self.all_reduce_with(x, members, monoid);
         }
         let (stacked, block) = (self.stack_members(x, members)?, self.region_block(region)?);
         Ok(self.fold(&[stacked], &[0], block)[0])
+    }
+
+    /// Sums a dot over devices by contracting the devices too, so that a data-parallel gradient
+    /// never exists once for each of them. `order` is how the result is transposed afterwards.
+    fn sum_of_products(
+        &mut self,
+        value: Value,
+        members: &tpusim_ir::Groups,
+        order: Option<&Dims>,
+    ) -> Result<Option<Slot>> {
+        let Some(op) = self.definition(value) else { return Ok(None) };
+        match &op.kind {
+            OpKind::ShardingConstraint(_) => self.sum_of_products(op.operands[0], members, order),
+            OpKind::Transpose { permutation } if order.is_none() => {
+                let sum = self.sum_of_products(op.operands[0], members, Some(permutation))?;
+                Ok(sum.map(|sum| self.graph.transpose(sum, permutation)))
+            }
+            OpKind::DotGeneral(numbers) => {
+                let (operands, mut numbers) = (self.lookup(&op.operands), numbers.as_ref().clone());
+                let passes = self.dot_passes(operands[0], operands[1], &numbers);
+                let Dot { lhs_batching, rhs_batching, lhs_contracting, rhs_contracting, .. } =
+                    &mut numbers;
+                [lhs_batching, rhs_batching, lhs_contracting, rhs_contracting]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|dim| *dim += 1);
+                numbers.lhs_contracting.insert(0, 0);
+                numbers.rhs_contracting.insert(0, 0);
+                let stacked = [
+                    self.stack_members(operands[0], members)?,
+                    self.stack_members(operands[1], members)?,
+                ];
+                self.contract(
+                    stacked,
+                    &Contraction { numbers, passes, order: order.cloned() },
+                    self.module[value].dtype,
+                )
+                .map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     fn all_reduce_with(
@@ -96,7 +146,7 @@ impl Lowering<'_> {
 
     pub(super) fn reduce_scatter(
         &mut self,
-        x: Slot,
+        x: Value,
         members: &tpusim_ir::Groups,
         dimension: usize,
         region: RegionId,

@@ -48,7 +48,16 @@ impl Lowering<'_> {
         ty: TensorType,
         order: Option<&Dims>,
     ) -> Result<Slot> {
-        let passes = match numbers.algorithm {
+        let passes = self.dot_passes(lhs, rhs, numbers);
+        self.contract(
+            [lhs, rhs],
+            &Contraction { numbers: numbers.clone(), passes, order: order.cloned() },
+            ty.dtype,
+        )
+    }
+
+    pub(super) fn dot_passes(&self, lhs: Slot, rhs: Slot, numbers: &Dot) -> Passes {
+        match numbers.algorithm {
             Some(algorithm) => match (algorithm.lhs_type, algorithm.primitive_operation_count) {
                 (Some(DType::Bf16), 1) => Passes::One,
                 (Some(DType::Bf16), 3) => Passes::Three,
@@ -57,12 +66,7 @@ impl Lowering<'_> {
             // XLA gives these to the vector unit, which works in f32.
             None if self.is_vector_product(lhs, rhs, numbers) => Passes::Exact,
             None => self.passes(numbers.precision),
-        };
-        self.contract(
-            [lhs, rhs],
-            &Contraction { numbers: numbers.clone(), passes, order: order.cloned() },
-            ty.dtype,
-        )
+        }
     }
 
     /// Whether there is only one row, one column or one term.

@@ -25,7 +25,7 @@ pub(super) struct Arrival {
     terms: Slot,
 }
 
-impl<'a> Lowering<'a> {
+impl Lowering<'_> {
     /// Notes a value's sharding and its devices' terms, and returns their sum.
     pub(super) fn arrive(
         &mut self,
@@ -202,9 +202,5 @@ impl<'a> Lowering<'a> {
                 .or(self.module.shardings[value].as_ref()),
         }
         .cloned()
-    }
-
-    fn definition(&self, value: Value) -> Option<&'a Op> {
-        self.definitions.get_or_init(|| self.module.definitions())[value].map(|op| &self.module[op])
     }
 }

@@ -68,6 +68,7 @@ impl Machine<'_> {
         let (condition, body) = (&step.blocks[0], &step.blocks[1]);
         let mut values: Vec<Value> = step.inputs.iter().map(|&input| self.read(input)).collect();
         let (outer, mut trips) = (self.active.clone(), Trips { runs: 1, ..Trips::default() });
+        let speculating = self.speculating;
         while !trips.unknown {
             self.write(&body.parameters, values.drain(..));
             if trips.iterations == super::tight::WARM_UP
@@ -80,6 +81,7 @@ impl Machine<'_> {
             self.block(condition, scratch, &mut values)?;
             let holds = values.pop().flatten();
             trips.unknown = holds.is_none();
+            self.speculating |= trips.unknown;
             match holds.map_or(Ok(Lanes::All), |holds| self.among_active(holds))? {
                 Lanes::None => break,
                 Lanes::All if self.active.is_none() => self.block(body, scratch, &mut values)?,
@@ -98,7 +100,7 @@ impl Machine<'_> {
             }
             trips.iterations += 1;
         }
-        self.active = outer;
+        (self.active, self.speculating) = (outer, speculating);
         for (parameter, output) in body.parameters.iter().zip(&step.outputs) {
             self.slots[output.index()] =
                 self.slots[parameter.index()].take().filter(|_| !trips.unknown);
@@ -120,6 +122,8 @@ impl Machine<'_> {
             }
             _ => {
                 let (outer, mut merged) = (self.active.clone(), None);
+                let speculating = self.speculating;
+                self.speculating |= index.is_none();
                 let captured: Vec<_> =
                     step.dead.iter().map(|slot| self.slots[slot.index()].clone()).collect();
                 for (number, block) in step.blocks.iter().enumerate() {
@@ -147,6 +151,7 @@ impl Machine<'_> {
                     });
                     self.active.clone_from(&outer);
                 }
+                self.speculating = speculating;
                 values = merged
                     .filter(|_| index.is_some())
                     .unwrap_or_else(|| vec![None; step.outputs.len()]);

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use tpusim_eval::{ErrorKind, NoHost, Options, Shard, Trips};
-use tpusim_ir::{DType, TensorType};
+use tpusim_ir::{Builder, DType, OpKind, TensorType, UnaryOp};
 
 use crate::{elements, launch, parse, prepare, shard};
 
@@ -97,6 +97,12 @@ fn bad_input_is_named() {
             && error.message.contains("argument 0"),
         "{error}"
     );
+
+    let mut builder = Builder::new("mistyped");
+    let x = builder.parameter(TensorType::new(DType::F64, &[64]));
+    let narrow = builder.inferred(OpKind::Unary(UnaryOp::Negate), &[x], DType::U8, &[]);
+    let error = prepare(builder.finish(&[narrow]), Options::default()).err().unwrap();
+    assert!(error.message.contains("(f64[64]), regions and results do not agree"), "{error}");
 
     let ty = TensorType::new(DType::F32, &[2, 2]);
     assert!(Shard::from_host(&ty, &[0; 16], 0, &[8, -4]).is_err());

@@ -63,3 +63,52 @@ fn scans_of_every_size_match_a_plain_loop() {
         assert_eq!(elements::<i32>(&argument), xs);
     }
 }
+
+/// Adds up the lengths of the Collatz sequences that start below `%n`.
+const COLLATZ: &str = "func.func @main(%n: INT) -> INT {
+  %one = stablehlo.constant dense<1> : INT
+  %two = stablehlo.constant dense<2> : INT
+  %three = stablehlo.constant dense<3> : INT
+  %all:2 = stablehlo.while(%start = %one, %total = %one) : INT, INT cond {
+    %go = stablehlo.compare LT, %start, %n : (INT, INT) -> tensor<i1>
+    stablehlo.return %go : tensor<i1>
+  } do {
+    %own:2 = stablehlo.while(%x = %start, %steps = %total) : INT, INT cond {
+      %more = stablehlo.compare NE, %x, %one : (INT, INT) -> tensor<i1>
+      stablehlo.return %more : tensor<i1>
+    } do {
+      %odd = stablehlo.and %x, %one : INT
+      %y = \"stablehlo.case\"(%odd) ({
+        %half = stablehlo.divide %x, %two : INT
+        stablehlo.return %half : INT
+      }, {
+        %triple = stablehlo.multiply %x, %three : INT
+        %up = stablehlo.add %triple, %one : INT
+        stablehlo.return %up : INT
+      }) : (INT) -> INT
+      %counted = stablehlo.add %steps, %one : INT
+      stablehlo.return %y, %counted : INT, INT
+    }
+    %next = stablehlo.add %start, %one : INT
+    stablehlo.return %next, %own#1 : INT, INT
+  }
+  return %all#1 : INT
+}";
+
+#[test]
+fn inner_loops_and_branches_are_counted_on_a_tape_too() {
+    let mut taken = [0, 0];
+    for mut x in 1..100 {
+        while x != 1 {
+            taken[x % 2] += 1;
+            x = if x % 2 == 0 { x / 2 } else { 3 * x + 1 };
+        }
+    }
+    let executable = prepare(parse(&COLLATZ.replace("INT", "tensor<i32>")), IEEE).unwrap();
+    let outcome = launch(&executable, vec![vec![shard(DType::S32, &[], &[100])]]).unwrap();
+    let steps: u64 = taken.iter().sum();
+    assert_eq!(elements::<i32>(&outcome.results[0][0]), [1 + steps as i32]);
+    let trips = outcome.observed.loops.values().map(|trips| (trips.runs, trips.iterations));
+    assert!(trips.eq([(99, steps), (1, 99)]));
+    assert!(outcome.observed.branches.values().map(|branches| &branches.taken).eq([&taken]));
+}
