@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lints and tests everything. What it needs, it installs under target/.
+# Lints and tests everything. What it needs, it installs under target/, but for Debian's chromium.
 #
 #   ./test.sh                  with the python3 on PATH and the oldest supported JAX
 #   ./test.sh PYTHON...        also run the JAX tests with each of these and the newest JAX
@@ -19,18 +19,35 @@ install() {
 }
 
 run_python_tests() {
-    PATH="$PWD/$1/bin:$PATH" "$1/bin/python" -m pytest --quiet --numprocesses 2 --dist loadfile
+    local directory=$1
+    shift
+    PATH="$PWD/$directory/bin:$PATH" python -m pytest --quiet --numprocesses 2 --dist loadfile "$@"
+}
+
+# The programs that read our reports and the CI guide.
+install_viewers() {
+    if ! command -v chromium >/dev/null; then
+        local as_root=(env DEBIAN_FRONTEND=noninteractive)
+        [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+        "${as_root[@]}" apt-get update -qq
+        "${as_root[@]}" apt-get install -qq --no-install-recommends chromium fonts-dejavu-core
+    fi
+    PATH=$PATH:$PWD/target/actionlint/bin
+    command -v actionlint >/dev/null ||
+        micromamba create --quiet --yes --prefix "$PWD/target/actionlint" --channel conda-forge actionlint
 }
 
 cargo fmt --all --check
 cargo clippy --locked --all-targets -- --deny warnings
 cargo test --locked --release --quiet
 
-install target/python/oldest python3 --group lint "$OLDEST_JAX"
+install target/python/oldest python3 --group lint --group viewers "$OLDEST_JAX"
 target/python/oldest/bin/ruff format --check
 target/python/oldest/bin/ruff check
 target/python/oldest/bin/mypy
 run_python_tests target/python/oldest
+install_viewers
+run_python_tests target/python/oldest host/python/tests/viewers
 
 for python in "$@"; do
     directory=target/python/newest-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')

@@ -1,7 +1,9 @@
 //! From the traffic of a run to bytes and utilisation per axis, and the hottest links by name.
 
 use rustc_hash::FxHashMap;
-use tpusim_core::{AxisUse, Footprint, Hardware, LinkLoad, LinkUse, NetworkUse, SimTime, Traffic};
+use tpusim_core::{
+    AxisUse, ChipId, Footprint, Hardware, LinkLoad, LinkUse, NetworkUse, PlaneUse, SimTime, Traffic,
+};
 
 use crate::Topology;
 use crate::link::{DCN, DIE, KINDS, LinkId, PCIE, cables};
@@ -19,7 +21,7 @@ pub fn network_use(hardware: &Hardware, traffic: &Traffic, elapsed: SimTime) -> 
     let totals = link_totals(&topology, traffic.parts(), !is_folded);
     let mut axes = KINDS.map(|axis| AxisUse { axis: axis.to_owned(), ..AxisUse::default() });
     let mut hottest: Vec<(LinkId, f64, f64)> = Vec::new();
-    for LinkLoad { link, bytes, seconds } in totals {
+    for &LinkLoad { link, bytes, seconds } in &totals {
         let (link, utilisation) = (LinkId(link), seconds / elapsed);
         let axis = &mut axes[link.kind()];
         axis.bytes += bytes;
@@ -42,10 +44,34 @@ pub fn network_use(hardware: &Hardware, traffic: &Traffic, elapsed: SimTime) -> 
         let (from, to) = ends(&topology, link);
         LinkUse { axis: KINDS[link.kind()].to_owned(), from, to, bytes: bytes.round(), utilisation }
     };
+    let ici = totals.iter().filter(|load| LinkId(load.link).is_ici());
+    let busiest = ici.rev().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    let utilisation = |link: LinkId| {
+        let link = if is_folded { link.representative(hardware) } else { link };
+        let found = totals.binary_search_by_key(&link.0, |load| load.link);
+        found.map_or(0.0, |index| totals[index].seconds / elapsed)
+    };
     NetworkUse {
+        plane: busiest.map(|load| plane(&topology, LinkId(load.link).chip(), utilisation)),
         axes: axes.into_iter().filter(|axis| axis.bytes > 0.0).collect(),
         hottest_links: hottest.into_iter().map(describe).collect(),
     }
+}
+
+fn plane(topology: &Topology, within: ChipId, utilisation: impl Fn(LinkId) -> f64) -> PlaneUse {
+    let ([width, height, _], [x, y, z]) = (topology.extents, topology.hardware.coords_of(within));
+    let first = within.0 - x - width * y;
+    let cable = |chip: ChipId, axis: usize| {
+        let down = LinkId::new(topology.neighbour(chip, axis, true)?, axis, false);
+        let busier = utilisation(LinkId::new(chip, axis, true)).max(utilisation(down));
+        Some((busier * 1e4).round() as f32 / 1e4)
+    };
+    let row = |y| {
+        (0..width)
+            .map(|x| [0, 1, 2].map(|axis| cable(ChipId(first + x + width * y), axis)))
+            .collect()
+    };
+    PlaneUse { z, rows: (0..height).map(row).collect() }
 }
 
 /// The sums for each link that carried anything, in the order of their ids.

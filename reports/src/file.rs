@@ -3,9 +3,10 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 
+use crate::layout::Layout;
 use crate::{FORMAT, Record};
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +34,9 @@ struct Header {
 impl Record {
     /// The record as it is stored, with a final newline.
     pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("plain data") + "\n"
+        let mut json = serde_json::Serializer::with_formatter(Vec::new(), Layout::default());
+        self.serialize(&mut json).expect("plain data");
+        String::from_utf8(json.into_inner()).expect("JSON is UTF-8") + "\n"
     }
 
     pub fn write(&self, path: &Path) -> Result<(), RecordError> {
@@ -52,11 +55,17 @@ impl Record {
             true => RecordError::Truncated(path.into()),
             false => RecordError::Foreign { path: path.into(), cause: error.to_string() },
         };
+        let whole = serde_json::from_slice::<Self>(json);
+        if whole.as_ref().is_ok_and(|record| record.format == FORMAT && !record.backend.is_empty())
+        {
+            return whole.map_err(refuse);
+        }
+        // Only the header tells which way the file is wrong.
         let Header { format, .. } = serde_json::from_slice(json).map_err(refuse)?;
         if format > FORMAT {
             return Err(RecordError::Newer { path: path.into(), format });
         }
-        serde_json::from_slice(json).map_err(refuse)
+        whole.map_err(refuse)
     }
 }
 

@@ -37,6 +37,9 @@ pub struct Record {
     /// In input order, for `op = "flows"`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flow_finish_seconds: Option<Vec<f64>>,
+    /// Curves that the workload gives: latency against load, a frontier, goodput.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub charts: Vec<Chart>,
     /// What depends on a wall clock or a garbage collector. Comparisons ignore it.
     pub observed: Metrics,
 }
@@ -80,7 +83,81 @@ pub struct Program {
     /// Matrix FLOPs, without padding.
     pub flops: f64,
     pub peak_hbm_bytes: u64,
+    /// How often it was compiled, or loaded from a cache.
+    pub compiles: u64,
+    pub memory: Memory,
     pub ops: Vec<Op>,
+    /// One call, for a run's longest programs only. It may stop short of the call's end.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub timeline: Vec<Span>,
+    /// When its first calls began, in a record of part of a run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub start_seconds: Vec<f64>,
+}
+
+/// One device's HBM. The peak is arguments + outputs - aliased + temporaries.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub argument_bytes: u64,
+    pub output_bytes: u64,
+    /// The outputs that take over donated arguments.
+    pub aliased_bytes: u64,
+    pub temporary_bytes: u64,
+    /// The largest buffers at the peak.
+    pub buffers: Vec<Buffer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Buffer {
+    /// An argument's path, or the name of the op that makes it.
+    pub name: String,
+    /// `argument`, `donated argument`, `output` or `temporary`.
+    pub kind: String,
+    pub tile: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<Source>,
+    pub bytes: u64,
+    pub padding_bytes: u64,
+}
+
+/// An interval of a call: the index of its op, its lane, its start and its length in seconds, and
+/// how many times it stands for, since a loop's later trips have no spans of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span(pub usize, pub Lane, pub f64, pub f64, pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lane {
+    Compute,
+    /// The device waits for one of the transfers below.
+    Wait,
+    Ici,
+    Dcn,
+    Host,
+}
+
+/// An axis is named like a metric, with its unit last: `ttft_seconds`, `cost_usd`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Chart {
+    pub title: String,
+    pub x: String,
+    pub y: String,
+    pub series: Vec<Series>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Series {
+    pub name: String,
+    /// Whether the points lie on a curve, in order.
+    pub is_joined: bool,
+    pub points: Vec<[f64; 2]>,
+    /// One for each point, or none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
 }
 
 /// One op of a program. Figures are for one device, summed over one call of the program.
@@ -92,6 +169,9 @@ pub struct Op {
     pub kind: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
+    /// For a collective, whose line is often in a small helper: the line that called that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caller: Option<Source>,
     /// How often it runs in one call of the program.
     pub calls: u64,
     /// How long it held the device: for a collective, the part that was not hidden.
@@ -102,6 +182,23 @@ pub struct Op {
     pub hbm_bytes: u64,
     /// The bytes that it put into collectives.
     pub collective_bytes: u64,
+    /// The type of its result in the program as written, and one device's part of that.
+    pub shape: String,
+    pub tile: String,
+    /// For a matmul: its operands' element types, and its precision if that is not the default.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub precision: String,
+    /// The matrix units' load, with padding and every pass.
+    pub mxu_flops: f64,
+    /// The share of the arrays that it touches that is padding.
+    pub padding: f64,
+    /// The HBM in use while it runs.
+    pub live_hbm_bytes: u64,
+    /// For a collective that the compiler added: its mesh axes, and why it is there.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub axes: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -137,7 +234,18 @@ impl Record {
     }
 }
 
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
 impl Program {
+    /// The time of all its calls.
+    pub fn total_seconds(&self) -> f64 {
+        self.calls as f64 * self.seconds
+    }
+
     /// The fraction of a device's peak FLOP/s that the program reaches.
     pub fn utilisation(&self, hardware: &HardwareRecord) -> f64 {
         let possible = self.seconds * hardware.device_flops_per_second;

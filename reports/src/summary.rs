@@ -1,34 +1,45 @@
 //! The summary that `run` and `exec` print: the results first, then where the time goes.
 
 use indexmap::IndexMap;
+use itertools::Itertools;
 
-use crate::text::{bytes, counted, metric, percent, seconds, table};
-use crate::{Op, Program, Record, row};
+use crate::document::{Block, Cell, cells};
+use crate::text::{bytes, counted, metric, number, percent, seconds};
+use crate::{Document, Op, Program, Record};
 
 const PROGRAMS_SHOWN: usize = 10;
 const KINDS_SHOWN: usize = 8;
 const OPS_SHOWN: usize = 5;
 const LINKS_SHOWN: usize = 4;
+const CAVEATS_SHOWN: usize = 10;
 
 impl Record {
     /// The record in a screen of plain text.
     pub fn summary(&self) -> String {
+        let mut document = self.results();
+        document.add("Slowest ops", [self.ops_table()]);
+        document.add("Network", [self.axes_table()]);
+        document.add("Busiest links", [self.links_table()]);
+        self.add_caveats(&mut document, CAVEATS_SHOWN);
+        document.to_text()
+    }
+
+    /// How every report starts.
+    pub(crate) fn results(&self) -> Document {
         let metrics = self.metrics.iter().map(|(name, value)| metric(name, value));
-        let metrics: Vec<_> = metrics.map(|(label, value)| vec![label, value]).collect();
-        let list =
-            |lines: &[String]| table("<", &lines.iter().map(|l| row![l]).collect::<Vec<_>>());
-        let sections = [
-            ("Predicted", table("<<", &metrics)),
-            ("Programs", self.programs_table()),
-            ("Where the time goes", self.kinds_table()),
-            ("Slowest ops", self.ops_table()),
-            ("Network", self.axes_table()),
-            ("Busiest links", self.links_table()),
-            ("Faults", list(&self.faults)),
-            ("Assumed", list(&self.assumptions)),
-        ];
-        let filled = sections.iter().filter(|(_, body)| !body.is_empty());
-        filled.fold(self.headline(), |text, (title, body)| text + "\n" + title + "\n" + body)
+        let mut document = Document::new(self.headline());
+        document.add(
+            "Predicted",
+            [Block::table("<<", &[], metrics.map(|(label, value)| cells![label, value]))],
+        );
+        document.add("Programs", [self.programs_table()]);
+        document.add("Where the time goes", self.kinds_table());
+        document
+    }
+
+    pub(crate) fn add_caveats(&self, document: &mut Document, shown: usize) {
+        document.add("Faults", [Block::list(&self.faults, shown)]);
+        document.add("Assumed", [Block::list(&self.assumptions, shown)]);
     }
 
     fn headline(&self) -> String {
@@ -36,7 +47,7 @@ impl Record {
         let slices =
             if hardware.slices > 1 { format!("{} x ", hardware.slices) } else { "".into() };
         format!(
-            "{slices}{} ({}): {} ({}{}), {}, {}, {} of HBM a device\n",
+            "{slices}{} ({}): {} ({}{}), {}, {}, {} of HBM a device",
             hardware.slice,
             [&*self.backend, &self.backend_reason].join("; ").trim_end_matches("; "),
             counted(hardware.chips, "chip"),
@@ -48,28 +59,30 @@ impl Record {
         )
     }
 
-    fn programs_table(&self) -> String {
-        let mut programs: Vec<_> = self.programs.iter().collect();
-        programs.sort_by(|a, b| all_calls(b, b.seconds).total_cmp(&all_calls(a, a.seconds)));
+    fn programs_table(&self) -> Option<Block> {
+        let programs = self
+            .programs
+            .iter()
+            .sorted_by(|a, b| b.total_seconds().total_cmp(&a.total_seconds()))
+            .collect_vec();
         let (shown, rest) = programs.split_at(programs.len().min(PROGRAMS_SHOWN));
         let describe = |program: &&Program| {
-            row![
-                program.name,
-                program.calls,
-                seconds(program.seconds),
-                seconds(all_calls(program, program.seconds)),
-                percent(program.utilisation(&self.hardware)),
-                bytes(program.peak_hbm_bytes as f64),
+            cells![
+                &program.name,
+                Cell::of(program.calls as f64, number),
+                Cell::of(program.seconds, seconds),
+                Cell::of(program.total_seconds(), seconds),
+                Cell::of(program.utilisation(&self.hardware), percent),
+                Cell::of(program.peak_hbm_bytes as f64, bytes),
             ]
         };
-        let mut rows: Vec<_> = shown.iter().map(describe).collect();
-        if !rest.is_empty() {
-            let calls = rest.iter().fold(0u64, |sum, program| sum.saturating_add(program.calls));
-            let time = rest.iter().map(|program| all_calls(program, program.seconds)).sum();
-            rows.push(row![format!("{} more", rest.len()), calls, "", seconds(time)]);
-        }
-        let header = row!["program", "calls", "time a call", "in all", "utilisation", "peak HBM"];
-        headed("<>>>>>", header, rows)
+        let more = (!rest.is_empty()).then(|| {
+            let calls = Cell::of(rest.iter().map(|program| program.calls as f64).sum(), number);
+            let time = Cell::of(rest.iter().map(|program| program.total_seconds()).sum(), seconds);
+            cells![format!("{} more", rest.len()), calls, "", time]
+        });
+        let header = ["program", "calls", "time a call", "in all", "utilisation", "peak HBM"];
+        Block::table("<>>>>>", &header, shown.iter().map(describe).chain(more))
     }
 
     /// The time of all calls of all programs, summed by `key`, longest first, with its share.
@@ -77,7 +90,7 @@ impl Record {
         let mut times = IndexMap::<K, f64>::new();
         for program in &self.programs {
             for op in program.ops.iter().filter(|op| op.seconds > 0.0) {
-                *times.entry(key(op)).or_default() += all_calls(program, op.seconds);
+                *times.entry(key(op)).or_default() += program.calls as f64 * op.seconds;
             }
         }
         times.sort_by(|_, a, _, b| b.total_cmp(a));
@@ -85,72 +98,80 @@ impl Record {
         times.into_iter().map(|(key, time)| (key, time, time / total)).collect()
     }
 
-    fn kinds_table(&self) -> String {
+    fn kinds_table(&self) -> [Option<Block>; 2] {
         let kinds = self.time_by(|op| (op.kind.as_str(), op.in_flight_seconds > 0.0));
         let (shown, rest) = kinds.split_at(kinds.len().min(KINDS_SHOWN));
         let line = |label: &str, time: f64, share: f64| {
-            row![label, seconds(time), percent(share), "#".repeat((share * 30.0).round() as usize)]
+            cells![
+                label,
+                seconds(time),
+                percent(share),
+                "\u{2588}".repeat((share * 30.0).round() as usize)
+            ]
         };
-        let mut rows = Vec::new();
-        for &((kind, is_transfer), time, share) in shown {
-            let prefix = if is_transfer { "waiting for " } else { "" };
-            rows.push(line(&format!("{prefix}{}", kind.replace('_', " ")), time, share));
-        }
-        if !rest.is_empty() {
-            rows.push(line(
-                "the rest",
-                rest.iter().map(|k| k.1).sum(),
-                rest.iter().map(|k| k.2).sum(),
-            ));
-        }
-        let hidden: f64 = self.programs.iter().map(|p| all_calls(p, p.overlapped_seconds)).sum();
-        let mut text = table("<>><", &rows);
-        if hidden > 0.0 {
-            text += &format!("  Compute hides another {} of communication.\n", seconds(hidden));
-        }
-        text
+        let rows = shown.iter().map(|&((kind, is_transfer), time, share)| {
+            line(
+                &format!(
+                    "{}{}",
+                    if is_transfer { "waiting for " } else { "" },
+                    kind.replace('_', " ")
+                ),
+                time,
+                share,
+            )
+        });
+        let more = (!rest.is_empty()).then(|| {
+            line("the rest", rest.iter().map(|it| it.1).sum(), rest.iter().map(|it| it.2).sum())
+        });
+        let hidden: f64 =
+            self.programs.iter().map(|it| it.calls as f64 * it.overlapped_seconds).sum();
+        let note = (hidden > 0.0)
+            .then(|| format!("Compute hides another {} of communication.", seconds(hidden)));
+        [Block::table("<>><", &[], rows.chain(more)), note.map(Block::Note)]
     }
 
-    fn ops_table(&self) -> String {
+    fn ops_table(&self) -> Option<Block> {
+        /// JAX's names start with every transformation around the op; their ends say the most.
+        const NAME_PARTS_SHOWN: usize = 3;
         let ops = self.time_by(|op| (op.name.as_str(), op.source.as_ref()));
         let rows = ops.iter().take(OPS_SHOWN).map(|&((name, source), time, share)| {
-            let place = source.map(|source| format!("{}:{}", source.file, source.line));
-            row![seconds(time), percent(share), name, place.unwrap_or_default()]
+            let start = name
+                .rmatch_indices('/')
+                .nth(NAME_PARTS_SHOWN - 1)
+                .map_or(0, |(slash, _)| slash + 1);
+            cells![
+                seconds(time),
+                percent(share),
+                &name[start..],
+                source.map(ToString::to_string).unwrap_or_default()
+            ]
         });
-        if ops.len() > 1 { table(">><<", &rows.collect::<Vec<_>>()) } else { String::new() }
+        Block::table(">><<", &[], rows).filter(|_| ops.len() > 1)
     }
 
-    fn axes_table(&self) -> String {
+    pub(crate) fn axes_table(&self) -> Option<Block> {
         let rows = self.network.axes.iter().map(|axis| {
-            let (mean, peak) = (percent(axis.utilisation), percent(axis.peak_utilisation));
-            row![axis.axis, bytes(axis.bytes), mean, peak]
+            let (mean, peak) =
+                (Cell::of(axis.utilisation, percent), Cell::of(axis.peak_utilisation, percent));
+            cells![&axis.axis, Cell::of(axis.bytes, bytes), mean, peak]
         });
-        headed("<>>>", row!["links", "carried", "busy", "busiest"], rows.collect())
+        Block::table("<>>>", &["links", "carried", "busy", "busiest"], rows)
     }
 
-    /// Empty when the load is even, since any link would then do.
-    fn links_table(&self) -> String {
-        if self.network.axes.iter().all(|axis| axis.peak_utilisation < 1.05 * axis.utilisation) {
-            return String::new();
-        }
+    /// Nothing when the load is even, since any link would then do.
+    pub(crate) fn links_table(&self) -> Option<Block> {
+        let is_even =
+            self.network.axes.iter().all(|axis| axis.peak_utilisation < 1.05 * axis.utilisation);
         let rows = self.network.hottest_links.iter().take(LINKS_SHOWN).map(|link| {
-            let ends = format!("{} to {}", link.from, link.to);
-            row![link.axis, ends, bytes(link.bytes), percent(link.utilisation)]
+            cells![
+                &link.axis,
+                format!("{} to {}", link.from, link.to),
+                bytes(link.bytes),
+                percent(link.utilisation)
+            ]
         });
-        table("<<>>", &rows.collect::<Vec<_>>())
+        Block::table("<<>>", &[], rows).filter(|_| !is_even)
     }
-}
-
-fn all_calls(program: &Program, seconds_a_call: f64) -> f64 {
-    program.calls as f64 * seconds_a_call
-}
-
-/// A table under its header, or nothing when it has no rows.
-fn headed(alignment: &str, header: Vec<String>, mut rows: Vec<Vec<String>>) -> String {
-    if !rows.is_empty() {
-        rows.insert(0, header);
-    }
-    table(alignment, &rows)
 }
 
 #[cfg(test)]
@@ -194,8 +215,8 @@ Programs
   jit_step      10         4 ms   40 ms        50.0%   1.5 GiB
 
 Where the time goes
-  matmul                  30 ms  75.0%  #######################
-  waiting for all gather  10 ms  25.0%  ########
+  matmul                  30 ms  75.0%  ███████████████████████
+  waiting for all gather  10 ms  25.0%  ████████
 
 Slowest ops
   30 ms  75.0%  matmul      model.py:88

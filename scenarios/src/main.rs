@@ -1,4 +1,5 @@
-//! The `tpusim` command. It exits with 0 when done, 1 when a workload does not fit, 2 on bad input.
+//! The `tpusim` command. It exits with 0 when done, 1 when a gate fails or a workload does not
+//! fit, and 2 on bad input.
 
 use std::io::{ErrorKind, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -32,6 +33,10 @@ enum Command {
     Exec(Box<ExecArguments>),
     /// Runs many scenarios on all cores: the rows of a CSV file, or a TOML [sweep] grid
     Sweep(Sweep),
+    /// Says what changed between two run records and on which line, and gates on it
+    Compare(tpusim::Compare),
+    /// Writes run records as HTML, Markdown or a trace
+    Report(tpusim::Report),
     /// Lists the generations and their slices, or one slice's chips, hosts, links and devices
     Describe(Describe),
 }
@@ -108,6 +113,8 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run(arguments),
         Command::Exec(arguments) => exec(*arguments),
         Command::Sweep(arguments) => sweep(arguments),
+        Command::Compare(arguments) => compare(arguments),
+        Command::Report(report) => report.run().and_then(|it| print(&it)).map(|()| 0.into()),
         Command::Describe(arguments) => describe(arguments),
     };
     result.unwrap_or_else(|problems| {
@@ -207,6 +214,12 @@ fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Prob
     }
 }
 
+fn compare(arguments: tpusim::Compare) -> Result<ExitCode, Problems> {
+    let tpusim::Compared { text, verdict } = arguments.run()?;
+    print(&text)?;
+    verdict.map(|passed| ExitCode::from(u8::from(!passed)))
+}
+
 fn describe(arguments: Describe) -> Result<ExitCode, Problems> {
     let Describe { slice, boot, fault, topology_proto, shared } = arguments;
     let description = if slice.is_none() && shared.set.is_empty() {
@@ -239,8 +252,7 @@ fn store(
     path: &Path,
     input: Option<&Path>,
 ) -> Result<(), Problems> {
-    let real = |path: &Path| path.canonicalize().ok();
-    if input.and_then(real).is_some_and(|input| Some(input) == real(path)) {
+    if input.is_some_and(|input| tpusim::is_same_file(input, path)) {
         return Err(Problems::at(
             Origin::Option("--record"),
             "this would overwrite the input file",

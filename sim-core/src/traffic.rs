@@ -73,6 +73,18 @@ pub struct NetworkUse {
     pub axes: Vec<AxisUse>,
     /// The busiest links, busiest first.
     pub hottest_links: Vec<LinkUse>,
+    /// The plane of chips, of one z, in which the busiest ICI link starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plane: Option<PlaneUse>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlaneUse {
+    pub z: u32,
+    /// By y, then x: for each axis, the utilisation of the busier direction of the cable that leads
+    /// up it from that chip, if there is one.
+    pub rows: Vec<Vec<[Option<f32>; 3]>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

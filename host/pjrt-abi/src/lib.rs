@@ -8,6 +8,7 @@
 pub mod args;
 mod foreign;
 mod loader;
+pub mod profiler;
 mod table;
 mod types;
 

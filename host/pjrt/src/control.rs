@@ -24,6 +24,10 @@ pub fn create_client() -> Result<Client> {
     Ok(client)
 }
 
+pub fn newest_client() -> Option<Client> {
+    CLIENTS.lock().last().map(|(_, client)| client.clone())
+}
+
 pub fn finish_at_exit() {
     // SAFETY: the function is valid for as long as this library is loaded.
     unsafe { libc::atexit(close_all) };
@@ -61,8 +65,7 @@ pub unsafe extern "C" fn tpusim_call(
     length: usize,
     reply: unsafe extern "C" fn(*const u8, usize),
 ) {
-    let client = CLIENTS.lock().last().map(|(_, client)| client.clone());
-    let response = control::respond(client.as_ref(), array(request, length));
+    let response = control::respond(newest_client().as_ref(), array(request, length));
     // SAFETY: as the caller promised.
     unsafe { reply(response.as_ptr(), response.len()) }
 }

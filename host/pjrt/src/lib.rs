@@ -16,6 +16,7 @@ mod executable;
 mod execute;
 mod layout;
 mod passthrough;
+mod profiler;
 mod topology;
 mod transfers;
 mod values;
@@ -75,6 +76,7 @@ fn emulated_api() -> Api {
     let shardings = [entry::<args::ParameterShardings>, entry::<args::OutputShardings>];
     extend(&mut api, Extension::new(ExtensionKind::Shardings, shardings));
     extend(&mut api, Extension::new(ExtensionKind::CrossHostTransfers, transfers::FUNCTIONS));
+    profiler::extend(&mut api);
     api
 }
 

@@ -14,7 +14,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 pytest_plugins = ["pytester"]
-collect_ignore = ["programs", "real_tpu_cases", "slow"]
+collect_ignore = ["programs", "real_tpu_cases", "slow", "viewers"]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ use tpusim_core::DeviceId;
 use tpusim_reports::Record;
 
 use crate::engine::Command;
-use crate::tally::Tally;
+use crate::tally::{Launched, Tally};
 use crate::{Client, Code, CompileOptions, Error, Program, Result, Settings};
 
 #[derive(Deserialize)]
@@ -64,6 +64,7 @@ fn estimate(source: &[u8], settings: &Settings, options: &CompileOptions) -> Res
     let parameters = program.compiled.assumed_parameters();
     let timing = client.machine()?.run(&program.plan, &program.placement, &parameters)?;
     let mut tally = Tally::default();
-    tally.add(&program, &Arc::new(timing), &(0..parameters.len()).collect::<Vec<_>>());
+    let assumed = &Vec::from_iter(0..parameters.len());
+    tally.add(&Launched { program: &program, timing: &Arc::new(timing), assumed, is_first: true });
     Ok(tally.record(client.heading(), &client.hardware))
 }

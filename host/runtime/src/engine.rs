@@ -17,7 +17,7 @@ use tpusim_reports::Record;
 use crate::hosts::Cluster;
 use crate::incidents::{Tenants, flip_bits};
 use crate::launcher::{Reporter, unexpected};
-use crate::tally::Tally;
+use crate::tally::{Launched, Tally};
 use crate::{ClientOptions, Error, Program, Result};
 
 pub(crate) struct Engine {
@@ -179,7 +179,7 @@ impl State {
             }
             Command::BeginMeasurement => {
                 let id = self.measurements.last_key_value().map_or(0, |(last, _)| last + 1);
-                self.measurements.insert(id, Tally::default());
+                self.measurements.insert(id, Tally::with_starts());
                 Answer::Id(id)
             }
             Command::EndMeasurement { id } => match self.measurements.remove(&id) {
@@ -215,7 +215,8 @@ impl State {
         let timing = self.machine.run_shared(&program.plan, &program.placement, &parameters);
         self.tenants.serve_notice(&mut self.machine);
         let timing = timing?;
-        if !self.tally.profiles.contains_key(&program.fingerprint()) {
+        let is_first = !program.has_launched.swap(true, Ordering::Relaxed);
+        if is_first {
             self.cluster.compile(
                 &mut self.machine,
                 &program.placement,
@@ -223,10 +224,11 @@ impl State {
             )?;
         }
 
+        let launched = Launched { program, timing: &timing, assumed: &assumed, is_first };
         for measurement in self.measurements.values_mut() {
-            measurement.add(program, &timing, &assumed);
+            measurement.add(&launched);
         }
-        let (index, has_changed) = self.tally.add(program, &timing, &assumed);
+        let (index, has_changed) = self.tally.add(&launched);
         if let Some(reporter) = &mut self.reporter {
             reporter.launched(index, has_changed, &self.tally.profiles);
         }

@@ -48,6 +48,7 @@ mod program;
 mod tally;
 mod task;
 mod topology;
+mod trace;
 pub mod xla;
 
 pub use buffer::{Buffer, Place};
@@ -68,3 +69,4 @@ pub use tpusim_eval::{Host, Numerics, Shard};
 pub use tpusim_import::STABLEHLO_VERSION;
 pub use tpusim_ir::{DType, Layout, MemoryKind, TensorType};
 pub use tpusim_reports::Record;
+pub use trace::Trace;

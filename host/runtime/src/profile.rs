@@ -2,17 +2,25 @@
 //!
 //! Sums are whole picoseconds, so the entry does not depend on the order of the launches.
 
+mod template;
+
 use std::sync::Arc;
 
 use itertools::{Itertools, izip};
-use tpusim_compiler::{Compiled, OpSummary};
-use tpusim_core::{SimTime, TagTime, Timing, Traffic};
+use tpusim_compiler::Compiled;
+use tpusim_core::{SimTime, SpanKind, TagTime, Timing, Traffic};
 use tpusim_ir::Module;
-use tpusim_reports::{Op, Program, Record, Source};
+use tpusim_reports::{Lane, Op, Program, Record, Span};
+
+/// How many programs of a record keep their timelines, and how many starts each keeps.
+const TIMELINES_KEPT: usize = 8;
+const STARTS_KEPT: usize = 256;
 
 pub struct Profile {
     /// The entry without times, and with each op's figures for one execution.
     template: Program,
+    /// By tag.
+    lanes: Vec<Lane>,
     assumptions: Vec<String>,
     sums: Timing,
     /// The latest timing and how many launches in a row took it; not yet in `sums`.
@@ -21,15 +29,12 @@ pub struct Profile {
 
 impl Profile {
     pub fn new(module: &Module, compiled: &Compiled) -> Self {
-        let template = Program {
-            name: module.name.clone(),
-            devices: (module.partition_count * module.replica_count) as u32,
-            peak_hbm_bytes: compiled.memory.peak.0,
-            ops: compiled.ops.iter().map(|summary| describe(module, summary)).collect(),
-            ..Program::default()
-        };
+        let (template, lanes) = (
+            template::template(module, compiled),
+            compiled.ops.iter().map(template::lane).collect(),
+        );
         let assumptions = compiled.assumptions.iter().chain(&compiled.warnings).cloned().collect();
-        Self { template, assumptions, sums: Timing::default(), streak: None }
+        Self { template, lanes, assumptions, sums: Timing::default(), streak: None }
     }
 
     /// Adds a launch. Returns whether it changed more than the number of calls.
@@ -47,6 +52,16 @@ impl Profile {
                 true
             }
         }
+    }
+
+    /// Notes that the program was compiled again.
+    pub fn add_compile(&mut self) {
+        self.template.compiles += 1;
+    }
+
+    pub fn add_start(&mut self, since_first_launch: SimTime) {
+        let starts = &mut self.template.start_seconds;
+        starts.extend((starts.len() < STARTS_KEPT).then(|| since_first_launch.seconds()));
     }
 
     /// Returns whether the assumption is new.
@@ -83,6 +98,7 @@ impl Profile {
                 seconds: mean(sums.time),
                 in_flight_seconds: mean(sums.in_flight),
                 flops: op.flops * executions,
+                mxu_flops: op.mxu_flops * executions,
                 hbm_bytes: (op.hbm_bytes as f64 * executions) as u64,
                 collective_bytes: (op.collective_bytes as f64 * executions) as u64,
                 ..op.clone()
@@ -97,22 +113,32 @@ impl Profile {
             overlapped_seconds: mean(totals.overlapped),
             flops: ops.iter().map(|op| op.flops).fold(0.0, |sum, flops| sum + flops),
             ops,
+            memory: self.template.memory.clone(),
+            timeline: self.timeline(&totals),
+            start_seconds: self.template.start_seconds.clone(),
             ..self.template
         }
     }
-}
 
-fn describe(module: &Module, summary: &OpSummary) -> Op {
-    let location = &module[summary.location];
-    let source = Source { file: location.file.to_string(), line: location.line };
-    Op {
-        name: if location.name.is_empty() { summary.kind } else { &location.name }.to_owned(),
-        kind: summary.kind.to_owned(),
-        source: (!source.file.is_empty()).then_some(source),
-        flops: summary.flops,
-        hbm_bytes: summary.hbm_bytes.0,
-        collective_bytes: summary.sent_bytes.0,
-        ..Op::default()
+    /// That of the latest launch. The entry lists only the ops that ran, so they are renumbered.
+    fn timeline(&self, totals: &Timing) -> Vec<Span> {
+        let ran = totals.tags.iter().positions(|sums| sums.count > 0).collect_vec();
+        let span = |span: &tpusim_core::Span| {
+            let tag = span.tag.0 as usize;
+            let lane = match span.kind {
+                SpanKind::Compute => Lane::Compute,
+                SpanKind::Wait => Lane::Wait,
+                SpanKind::Transfer => self.lanes[tag],
+            };
+            Some(Span(
+                ran.binary_search(&tag).ok()?,
+                lane,
+                span.start.seconds(),
+                span.duration.seconds(),
+                span.repeats,
+            ))
+        };
+        self.streak.iter().flat_map(|(timing, _)| &timing.spans).filter_map(span).collect()
     }
 }
 
@@ -134,15 +160,24 @@ fn add_to(sums: &mut Timing, timing: &Timing, count: u64) {
 /// Sets the metrics of a record of launched programs, and drops repeated assumptions.
 pub fn finish_record(record: &mut Record) {
     // Threads and processes launch in no fixed order, so the record takes its own.
-    let total = |program: &Program| program.seconds * program.calls as f64;
+    let total = Program::total_seconds;
     record.programs.sort_by(|a, b| total(b).total_cmp(&total(a)).then_with(|| a.name.cmp(&b.name)));
+    let is_minor = |program: &&mut Program| program.start_seconds.is_empty();
+    record
+        .programs
+        .iter_mut()
+        .skip(TIMELINES_KEPT)
+        .filter(is_minor)
+        .for_each(|it| it.timeline.clear());
     let programs = &record.programs;
     let seconds = programs.iter().fold(0.0, |sum, it| sum + total(it));
     let launches: u64 = programs.iter().map(|program| program.calls).sum();
+    let compiles: u64 = programs.iter().map(|program| program.compiles).sum();
     let peak = programs.iter().map(|program| program.peak_hbm_bytes).max().unwrap_or(0);
     record.set_metric("seconds", seconds);
     record.set_metric("peak_hbm_bytes", peak);
     record.set_metric("fits", peak <= record.hardware.device_hbm_bytes);
     record.set_metric("launches", launches);
+    record.set_metric("compiles", compiles);
     record.assumptions = std::mem::take(&mut record.assumptions).into_iter().unique().collect();
 }

@@ -2,6 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
@@ -30,6 +31,8 @@ pub struct Program {
     pub(crate) compiled: Compiled,
     pub(crate) plan: Arc<Plan>,
     pub(crate) placement: Placement,
+    /// A record counts a compilation when its result is first launched.
+    pub(crate) has_launched: AtomicBool,
     fingerprint: u64,
 }
 
@@ -68,6 +71,7 @@ impl Program {
             plan: Arc::new(compiled.plan.clone()),
             compiled,
             placement,
+            has_launched: AtomicBool::new(false),
         })
     }
 

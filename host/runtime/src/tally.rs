@@ -12,22 +12,44 @@ use crate::{Profile, Program, finish_record};
 pub(crate) struct Tally {
     /// By the programs' fingerprints, in the order of their first launches.
     pub profiles: IndexMap<u64, Profile>,
+    /// The time of the launches so far, if the tally notes when each began.
+    elapsed: Option<SimTime>,
+}
+
+/// One launch of a program.
+pub(crate) struct Launched<'a> {
+    pub program: &'a Program,
+    pub timing: &'a Arc<Timing>,
+    /// The plan's parameters that were not observed.
+    pub assumed: &'a [usize],
+    /// Whether it is the first since the program was compiled.
+    pub is_first: bool,
 }
 
 impl Tally {
-    /// `assumed` lists the plan's parameters that were not observed. Returns the profile's index,
-    /// and whether more than its number of calls has changed.
+    pub fn with_starts() -> Self {
+        Self { elapsed: Some(SimTime::ZERO), ..Self::default() }
+    }
+
+    /// Returns the profile's index, and whether more than its number of calls has changed.
     pub fn add(
         &mut self,
-        program: &Program,
-        timing: &Arc<Timing>,
-        assumed: &[usize],
+        &Launched { program, timing, assumed, is_first }: &Launched,
     ) -> (usize, bool) {
         let Program { module, compiled, .. } = program;
         let entry = self.profiles.entry(program.fingerprint());
         let index = entry.index();
-        let profile = entry.or_insert_with(|| Profile::new(module, compiled));
-        let mut has_changed = profile.add(timing);
+        let profile = entry.and_modify(|known| {
+            if is_first {
+                known.add_compile()
+            }
+        });
+        let profile = profile.or_insert_with(|| Profile::new(module, compiled));
+        let mut has_changed = profile.add(timing) || is_first;
+        if let Some(elapsed) = &mut self.elapsed {
+            profile.add_start(*elapsed);
+            *elapsed += timing.total;
+        }
         for &parameter in assumed {
             has_changed |= profile.assume(compiled.describe_assumption(module, parameter));
         }

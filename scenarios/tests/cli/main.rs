@@ -2,5 +2,6 @@
 
 mod command;
 mod program;
+mod reporting;
 mod run;
 mod sweep;

@@ -101,9 +101,10 @@ impl Source {
     /// Takes the caller's frame when it tells the user more than this one does.
     pub fn called_from(mut self, caller: &Self) -> Self {
         if !self.is_users && (caller.is_users || self.location.file.is_empty()) {
-            self.location.file = caller.location.file.clone();
-            self.location.line = caller.location.line;
+            self.location = Location { name: self.location.name, ..caller.location.clone() };
             self.is_users = caller.is_users;
+        } else if caller.is_users && self.location.caller.is_none() {
+            self.location.caller = Some((caller.location.file.clone(), caller.location.line));
         }
         self
     }

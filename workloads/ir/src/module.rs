@@ -109,6 +109,8 @@ pub struct Location {
     /// The innermost frame of the user's own code; empty when unknown.
     pub file: Arc<str>,
     pub line: u32,
+    /// The file and line of the user's next frame outwards.
+    pub caller: Option<(Arc<str>, u32)>,
 }
 
 impl Port {

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import json
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -29,11 +30,15 @@ def path() -> str:
     return found
 
 
+def run(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([path(), *arguments], capture_output=True, encoding="utf-8")
+
+
 def output(arguments: Sequence[str]) -> str:
     """What a command prints. A workload that does not fit is a result, not an error."""
-    result = subprocess.run([path(), *arguments], capture_output=True, encoding="utf-8")
+    result = run(arguments)
     if not 0 <= result.returncode < BAD_INPUT:
-        raise Error(result.stderr.strip().removeprefix("error: "))
+        raise Error(re.sub("(?m)^error: ", "", result.stderr.strip()))
     return result.stdout
 
 

@@ -1,13 +1,15 @@
 """Runs tests on emulated slices. Without `--tpu-slice` or the `tpu` marker it does nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from tpusim import Error, _machine
+from tpusim._baseline import Baseline, lasting
 
 
 @dataclass
@@ -37,13 +39,38 @@ class Selection:
                 self.environment.setdefault(name, before.get(name))
 
 
+@dataclass(eq=False)
+class Updater:
+    """Writes the baseline. Records reach it in test reports, so from xdist's workers too."""
+
+    baseline: Baseline
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.passed and (record := getattr(report, "tpu_record", None)) is not None:
+            self.baseline.tests.pop(report.nodeid, None)
+            if record["programs"]:
+                self.baseline.tests[report.nodeid] = record
+
+    def pytest_sessionfinish(self) -> None:
+        self.baseline.write()
+
+
 SELECTION = pytest.StashKey[Selection]()
+BASELINE = pytest.StashKey[Baseline]()
+RECORD = pytest.StashKey[dict[str, Any]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("tpusim").addoption(
-        "--tpu-slice", metavar="SLICE", help="run tests on this emulated TPU slice, such as v5e-8"
+    add = parser.getgroup("tpusim").addoption
+    add("--tpu-slice", metavar="SLICE", help="run tests on this emulated TPU slice, such as v5e-8")
+    add(
+        "--tpu-baseline",
+        metavar="FILE",
+        type=Path,
+        help="fail a test whose predicted time or peak HBM has risen above its record in this file",
     )
+    add("--tpu-update", action="store_true", help="write the records to --tpu-baseline instead")
+    add("--tpu-fail-above", metavar="PERCENT", default="2%", help="the rise that fails (2%%)")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,6 +78,17 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "tpu(*slices, **options): run on each emulated slice; options as in tpusim.use"
     )
     config.stash[SELECTION] = Selection()
+    path, updates = config.getoption("tpu_baseline"), config.getoption("tpu_update")
+    if path is None:
+        if updates:
+            raise pytest.UsageError("--tpu-update needs --tpu-baseline FILE")
+        return
+    try:
+        config.stash[BASELINE] = baseline = Baseline(path.absolute(), may_be_missing=updates)
+    except Error as error:
+        raise pytest.UsageError(f"--tpu-baseline: {error}") from None
+    if updates and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Updater(baseline))
 
 
 def pytest_collection(session: pytest.Session) -> None:
@@ -75,6 +113,32 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     selection.select(_options(item))
     if selection.machine is not None:
         selection.machine.repair()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    config = item.config
+    machine, baseline = config.stash[SELECTION].machine, config.stash.get(BASELINE, None)
+    if machine is None or baseline is None:
+        return (yield)
+    with machine.measure() as measured:
+        yield
+    record, limit = lasting(measured), config.getoption("tpu_fail_above")
+    if config.getoption("tpu_update"):
+        item.stash[RECORD] = dict(record)
+    elif (regression := baseline.regression(item.nodeid, record, limit)) is not None:
+        pytest.fail(regression, pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if RECORD in item.stash:
+        vars(report)["tpu_record"] = item.stash[RECORD]
+        del item.stash[RECORD]
+    return report
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:

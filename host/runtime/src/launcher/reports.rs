@@ -67,9 +67,14 @@ pub(super) fn merge(mut record: Record, mut clients: Vec<Received>) -> Record {
     let mut programs = IndexMap::<(u64, u64), Program>::new();
     for (fingerprint, entry) in clients.into_iter().flat_map(|client| client.entries) {
         record.assumptions.extend(entry.assumptions);
-        let calls = entry.program.calls;
+        let Program { calls, compiles, .. } = entry.program;
         let key = (fingerprint, entry.program.seconds.to_bits());
-        programs.entry(key).and_modify(|known| known.calls += calls).or_insert(entry.program);
+        programs
+            .entry(key)
+            .and_modify(|known| {
+                (known.calls, known.compiles) = (known.calls + calls, known.compiles + compiles)
+            })
+            .or_insert(entry.program);
     }
     record.programs = programs.into_values().collect_vec();
     record.assumptions.extend(last.assumptions);
