@@ -55,7 +55,7 @@ PLANTED = {
 def record(folder, script, name="train.py", **environment):
     folder.mkdir(exist_ok=True)
     (folder / name).write_text(script)
-    command = "tpusim exec --slice v5e-8 --shapes-only --record run.json --".split()
+    command = ["tpusim", "exec", "--slice", "v5e-8", "--shapes-only", "--record", "run.json", "--"]
     subprocess.run(
         [*command, sys.executable, name], cwd=folder, env=os.environ | environment, check=True
     )
@@ -63,7 +63,7 @@ def record(folder, script, name="train.py", **environment):
 
 
 def compare(base, head):
-    command = ["tpusim", "compare", base, head, "--fail-above", "2%", "--json"]
+    command = ["tpusim", "compare", base, head, "--fail-above", "1%", "--json"]
     result = subprocess.run(command, capture_output=True, text=True)
     return result.returncode, json.loads(result.stdout)
 

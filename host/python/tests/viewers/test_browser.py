@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
-
 import tpusim
+from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parents[4]
 EXAMPLES = sorted(ROOT.glob("scenarios/examples/*.toml"))
@@ -80,7 +79,9 @@ def test_the_report_of_each_example(show, tmp_path, example):
 
 
 def test_a_run_with_trends_and_sortable_ops(show, runs):
-    subprocess.run("tpusim report base.json head.json -o run.html".split(), cwd=runs, check=True)
+    subprocess.run(
+        ["tpusim", "report", "base.json", "head.json", "-o", "run.html"], cwd=runs, check=True
+    )
     page = show(runs / "run.html")
     headings = page.locator("h2").all_inner_texts()
     pictures = [f"{kind} of {HOSTILE}" for kind in ("Timeline", "Roofline", "Memory")]
@@ -94,7 +95,16 @@ def test_a_run_with_trends_and_sortable_ops(show, runs):
 
 def test_a_comparison(show, runs):
     with open(runs / "comparison.html", "w") as file:
-        command = "tpusim compare base.json head.json --fail-above 2% --format html".split()
+        command = [
+            "tpusim",
+            "compare",
+            "base.json",
+            "head.json",
+            "--fail-above",
+            "2%",
+            "--format",
+            "html",
+        ]
         assert subprocess.run(command, cwd=runs, stdout=file).returncode == 1
     assert f"because {HOSTILE}:" in show(runs / "comparison.html").inner_text("h1")
 

@@ -149,10 +149,7 @@ impl<'a> Table<'a> {
 
     fn decode_location(&mut self, input: &mut Cursor<'a>) -> Result<Source> {
         Ok(match input.varint()? {
-            CALL_SITE => match self.source(input)? {
-                callee if callee.is_users => callee,
-                callee => callee.called_from(&self.source(input)?),
-            },
+            CALL_SITE => self.source(input)?.called_from(&self.source(input)?),
             code @ (FILE_LINE_COLUMN | FILE_RANGE) => {
                 let file = self.attr(input)?;
                 let has_line = code == FILE_LINE_COLUMN || input.varint()? > 0;
