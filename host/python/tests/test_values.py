@@ -51,6 +51,13 @@ FUNCTIONS = {
     "transforms": lambda x: [jnp.fft.rfft2(x), jnp.fft.ifft(x, axis=0), jnp.fft.irfft2(x, (9, 15))],
     "ragged dot": ragged,
     "division": lambda x: jnp.divmod((x * 1e9).astype("int32"), (x[::-1] * 3).astype("int32")),
+    "powers of two": lambda x: [
+        op((x * 50).astype("int32").astype(dtype), np.dtype(dtype).type(divisor))
+        for op in [lax.div, lax.rem]
+        for dtype in ["int8", "uint8", "int32", "uint32"]
+        for divisor in [1, 8, 64]
+    ],
+    "indices": lambda x: [x[:, (x[0] * 9).astype(int)], x.at[(x[0] * 20).astype(int)].subtract(1)],
     "bits": lambda x: [lax.bitcast_convert_type(x, dtype) for dtype in ["uint8", "uint4"]],
 }
 

@@ -51,6 +51,10 @@ pub(crate) enum Element {
     Erf,
     /// `a ^ b.rotate_left(distance)` on `u32`.
     XorRotated(u32),
+    /// `if a < 0 { a + b } else { a }` on `s32`.
+    AddIfNegative,
+    /// The quotient or the remainder of an integer of up to 32 bits divided by 2 to this power.
+    ByPowerOfTwo(BinaryOp, u32),
 }
 
 /// Where a fusion's leaf comes from. Dimensions of size 1 are never counted.

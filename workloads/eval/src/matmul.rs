@@ -6,6 +6,9 @@
 #![allow(unsafe_code)]
 
 mod pack;
+mod spare;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod vector;
 
@@ -15,6 +18,7 @@ use std::ops::Range;
 use tpusim_ir::DType;
 
 use self::pack::{Panels, Runs, pack, pair_up};
+use self::spare::Spare;
 use self::tile::{ROW_PITCH, Tiles};
 use crate::cpu::isa::{Subnormals, vectorized};
 use crate::cpu::threads::{for_each_task, thread_count};
@@ -355,154 +359,16 @@ impl Job {
                         );
                         continue;
                     }
-                    let mut spare = Spare {
-                        words: std::mem::MaybeUninit::uninit(),
-                        size,
-                        width,
-                        stride: targets.stride,
-                    };
-                    if update != Update::Set {
-                        spare.words = std::mem::MaybeUninit::zeroed();
-                        spare.exchange::<false>(result, rows, pieces);
-                    }
-                    kernel(
-                        depth,
-                        left,
-                        right,
-                        spare.words.as_mut_ptr().cast(),
-                        Spare::ROWS.as_ptr(),
+                    Spare::new(self.tiles, targets.stride).update(
+                        result,
+                        rows,
+                        pieces,
                         update,
+                        |tile, rows| kernel(depth, left, right, tile, rows, update),
                     );
-                    spare.exchange::<true>(result, rows, pieces);
                 }
             }
             row += height;
-        }
-    }
-}
-
-/// Stands in for a tile of the result that is not whole or not contiguous.
-struct Spare {
-    words: std::mem::MaybeUninit<[[u64; 16]; 12]>,
-    size: usize,
-    width: usize,
-    stride: isize,
-}
-
-impl Spare {
-    const ROWS: [isize; 12] = [0, 128, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 1408];
-
-    /// Copies the tile's elements to the result, or from it.
-    unsafe fn exchange<const STORE: bool>(
-        &mut self,
-        result: *mut u8,
-        rows: &[isize],
-        pieces: &[pack::Run],
-    ) {
-        unsafe fn each<T, const STORE: bool>(
-            spare: *mut T,
-            result: *mut T,
-            stride: isize,
-            len: usize,
-        ) {
-            for index in 0..len {
-                // SAFETY: the piece lies inside both.
-                unsafe {
-                    let (spare, result) =
-                        (spare.add(index), result.offset(index as isize * stride));
-                    if STORE { result.write(spare.read()) } else { spare.write(result.read()) }
-                }
-            }
-        }
-        for (&row, spare_row) in rows.iter().zip(Self::ROWS) {
-            for piece in pieces {
-                // SAFETY: the caller's rows and pieces are valid, and a tile fits `words`.
-                unsafe {
-                    let spare = self
-                        .words
-                        .as_mut_ptr()
-                        .cast::<u8>()
-                        .offset(spare_row)
-                        .add((piece.start & (self.width - 1)) * self.size);
-                    let result = result.offset(row + piece.offset * self.size as isize);
-                    match self.size {
-                        4 => {
-                            each::<u32, STORE>(spare.cast(), result.cast(), self.stride, piece.len)
-                        }
-                        _ => {
-                            each::<u64, STORE>(spare.cast(), result.cast(), self.stride, piece.len)
-                        }
-                    }
-                }
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-    use crate::fused::round_to_bf16;
-
-    /// Values are quarters nudged off bf16's grid, so rounded sums are exact in any order.
-    fn check(tiles: Tiles, [batches, m, k, n]: [usize; 4], flips: [bool; 3], update: Update) {
-        let values = |count: usize, seed: usize| -> Vec<f32> {
-            (0..count)
-                .map(|i| ((i * 7 + i / 5 + seed) % 17) as f32 * 0.25 * 1.001 - 2.002)
-                .map(|x| if x.abs() < 0.1 { 0.0 } else { x })
-                .collect()
-        };
-        let (a, b, mut c) =
-            (values(batches * m * k, 1), values(batches * k * n, 2), vec![3.0; batches * m * n]);
-        let strides =
-            |flip: bool, rows: usize, columns: usize| if flip { [1, rows] } else { [columns, 1] };
-        let ([am, ak], [bk, bn], [cm, cn]) =
-            (strides(flips[0], m, k), strides(flips[1], k, n), strides(flips[2], m, n));
-        let axis = |size, strides: [usize; 3]| Axis {
-            size,
-            strides: strides.map(|stride| stride as isize),
-        };
-        let product = Product {
-            dtype: DType::F32,
-            operands: [&a, &b].map(|operand| (operand.as_ptr().cast(), Encoding::RoundedF32)),
-            result: c.as_mut_ptr().cast(),
-            update,
-            outer: [
-                axis(batches, [m * k, k * n, m * n]),
-                axis(m, [am, 0, cm]),
-                axis(n, [0, bn, cn]),
-            ]
-            .into_iter()
-            .collect(),
-            depth: [Axis { size: k, strides: [ak as isize, bk as isize] }].into_iter().collect(),
-        };
-        // SAFETY: the strides describe the three vectors.
-        unsafe { product.run_with(tiles) };
-        for (batch, i, j) in (0..batches * m * n).map(|at| (at / (m * n), at / n % m, at % n)) {
-            let term = |l: usize| {
-                round_to_bf16(a[batch * m * k + i * am + l * ak])
-                    * round_to_bf16(b[batch * k * n + l * bk + j * bn])
-            };
-            let sum: f32 = (0..k).map(term).sum();
-            assert_eq!(
-                c[batch * m * n + i * cm + j * cn],
-                if update == Update::Set { sum } else { 3.0 - sum },
-                "at {batch}, {i}, {j}"
-            );
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-        #[test]
-        fn every_tile_set_multiplies_like_three_loops(batches in 1..3usize, m in prop_oneof![1..10usize, 1..70usize], k in prop_oneof![1..40usize, 380..800usize], n in 1..220usize, flips: [bool; 3], subtract: bool) {
-            for tiles in [Tiles::best(DType::F32, false), Tiles::best(DType::F32, true), Tiles::portable(DType::F32), tile::twin::paired()] {
-                check(tiles, [batches, m, k, n], flips, if subtract { Update::Subtract } else { Update::Set });
-            }
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod fuse;
 mod graph;
+mod idioms;
 mod liveness;
 
 use std::sync::Arc;

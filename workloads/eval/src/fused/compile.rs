@@ -79,6 +79,10 @@ impl Compiler {
                 let erf = self.emit(kernels::erf(class(from)), operands, class(from).host_bytes());
                 self.round(erf, to)
             }
+            Element::AddIfNegative => self.emit(kernels::add_if_negative(), operands, 4),
+            Element::ByPowerOfTwo(op, power) => {
+                self.emit_with(kernels::by_power_of_two(op, class(from)), operands, 4, power.into())
+            }
             Element::XorRotated(distance) => {
                 self.emit_with(kernels::xor_rotated(), operands, 4, distance.into())
             }

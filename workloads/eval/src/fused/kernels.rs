@@ -321,6 +321,24 @@ pub(super) fn erf(class: DType) -> Kernel {
     }
 }
 
+pub(super) fn add_if_negative() -> Kernel {
+    kernel!(|a: i32, b: i32| a.wrapping_add(b & (a >> 31)))
+}
+
+/// The immediate is the power. A signed quotient rounds towards zero.
+pub(super) fn by_power_of_two(op: BinaryOp, class: DType) -> Kernel {
+    #[inline(always)]
+    fn signed_quotient(a: i32, power: u64) -> i32 {
+        (a + ((a >> 31) & ((1 << power) - 1))) >> power
+    }
+    match (op, class) {
+        (BinaryOp::Divide, DType::S32) => kernel!(power; |a: i32| signed_quotient(a, power)),
+        (BinaryOp::Divide, _) => kernel!(power; |a: u32| a >> power),
+        (_, DType::S32) => kernel!(power; |a: i32| a - (signed_quotient(a, power) << power)),
+        _ => kernel!(power; |a: u32| a & ((1 << power) - 1)),
+    }
+}
+
 /// The heart of a Threefry round. The immediate is the distance.
 pub(super) fn xor_rotated() -> Kernel {
     kernel!(distance; |a: u32, b: u32| a ^ b.rotate_left(distance as u32))

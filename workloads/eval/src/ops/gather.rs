@@ -214,51 +214,74 @@ impl Starts<'_> {
             else {
                 break;
             };
-            (column as isize..)
-                .zip(run)
-                .for_each(|(index, offset)| *offset = self.origin + start + index * row.strides[0]);
+            match (self.origin + start, row.strides[0]) {
+                (offset, 0) => run.fill(offset),
+                (first, stride) => (column as isize..)
+                    .zip(run)
+                    .for_each(|(index, offset)| *offset = first + index * stride),
+            }
             column = 0;
         }
         let vectors = &self.indices.elements::<i32>()[first * self.entries.len()..];
-        match self.entries[..] {
-            [a] => self.shift(offsets, vectors.as_chunks().0, [a]),
-            [a, b] => self.shift(offsets, vectors.as_chunks().0, [a, b]),
-            [a, b, c] => self.shift(offsets, vectors.as_chunks().0, [a, b, c]),
-            _ => {
-                for (entry, &bounds) in self.entries.iter().enumerate() {
-                    let indices: Vec<_> = vectors
-                        .chunks_exact(self.entries.len())
-                        .take(offsets.len())
-                        .map(|vector| [vector[entry]])
-                        .collect();
-                    self.shift(offsets, &indices, [bounds]);
-                }
-            }
+        // Strides of 32 bits multiply in one vector instruction.
+        let narrow = |(highest, stride): (i32, isize)| Some((highest, i32::try_from(stride).ok()?));
+        match self
+            .entries
+            .iter()
+            .copied()
+            .map(narrow)
+            .collect::<Option<smallvec::SmallVec<[_; 4]>>>()
+            .as_deref()
+        {
+            Some(&[a]) => self.shift_all(offsets, vectors.as_chunks().0, [a]),
+            Some(&[a, b]) => self.shift_all(offsets, vectors.as_chunks().0, [a, b]),
+            Some(&[a, b, c]) => self.shift_all(offsets, vectors.as_chunks().0, [a, b, c]),
+            Some([]) => {}
+            _ => offsets.iter_mut().zip(vectors.chunks_exact(self.entries.len())).for_each(
+                |(offset, vector)| {
+                    *offset = shift(*offset, vector, self.entries.iter().copied(), self.clamps)
+                },
+            ),
         }
     }
 
-    fn shift<const N: usize>(
+    fn shift_all<const N: usize>(
         &self,
         offsets: &mut [isize],
         vectors: &[[i32; N]],
-        entries: [(i32, isize); N],
+        entries: [(i32, i32); N],
     ) {
         let clamps = self.clamps;
         vectorized(
             #[inline(always)]
             move || {
                 for (offset, vector) in offsets.iter_mut().zip(vectors) {
-                    let (mut moved, mut fits) = (*offset, true);
-                    for (&index, (highest, stride)) in vector.iter().zip(entries) {
-                        let inside = index.max(0).min(highest);
-                        (moved, fits) =
-                            (moved + inside as isize * stride, fits & (inside == index));
-                    }
-                    *offset = if clamps | fits { moved } else { isize::MIN };
+                    *offset = shift(
+                        *offset,
+                        vector,
+                        entries.iter().map(|&(highest, stride)| (highest, stride as isize)),
+                        clamps,
+                    );
                 }
             },
         );
     }
+}
+
+/// Moves an offset by one index vector.
+#[inline(always)]
+fn shift(
+    mut offset: isize,
+    vector: &[i32],
+    entries: impl Iterator<Item = (i32, isize)>,
+    clamps: bool,
+) -> isize {
+    let mut fits = true;
+    for (&index, (highest, stride)) in vector.iter().zip(entries) {
+        let inside = index.max(0).min(highest);
+        (offset, fits) = (offset + inside as isize * stride, fits & (inside == index));
+    }
+    if clamps | fits { offset } else { isize::MIN }
 }
 
 /// A row-major tensor of windows of `x`'s buffer. `starts` gives the offsets of a run of them.

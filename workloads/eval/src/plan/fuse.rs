@@ -12,6 +12,9 @@ use super::{Block, Definition, Graph, Op, Slot, Slots, Step};
 use crate::error::{Error, Result};
 use crate::fused::{Compiler, Element, Fusion, Reduction, Register, Source, squeezed};
 
+/// Bounds what is quadratic in a fusion's operands and results.
+const MOST_MEMBERS: usize = 1024;
+
 pub(super) fn fuse(graph: &Graph, module: &Module, main: &mut Block) -> Result<()> {
     let mut uses = vec![0; graph.slot_count()];
     count_uses(graph, main, &mut uses);
@@ -47,6 +50,8 @@ struct Fuser<'a> {
     /// Members in any order. A closed or merged group is empty.
     groups: Vec<Vec<Step>>,
     open: FxHashMap<Slot, usize>,
+    /// The members, open or not, that read each value from outside their group.
+    readers: FxHashMap<Slot, Slots>,
     done: Vec<Step>,
 }
 
@@ -59,10 +64,11 @@ impl Fuser<'_> {
             uses,
             groups: Vec::new(),
             open: FxHashMap::default(),
+            readers: FxHashMap::default(),
             done: Vec::with_capacity(steps.len()),
         };
         steps.into_iter().try_for_each(|step| fuser.add(step))?;
-        (0..fuser.groups.len()).try_for_each(|group| fuser.close(group))?;
+        fuser.close_all()?;
         block.steps = fuser.done;
         Ok(())
     }
@@ -70,21 +76,28 @@ impl Fuser<'_> {
     fn add(&mut self, mut step: Step) -> Result<()> {
         let joins = is_alias(self.graph, &step) && self.open.contains_key(&step.inputs[0].slot);
         match step.op {
-            Op::Element(_) => _ = self.join(step),
+            Op::Element(_) => {
+                let group = self.join(step);
+                if self.groups[group].len() >= MOST_MEMBERS {
+                    self.close(group)?;
+                }
+            }
             Op::Reshape if joins => _ = self.join(step),
             Op::Reduce(_) => {
                 let group = self.join(step);
                 self.close(group)?;
             }
             _ => {
-                for slot in step.reads() {
-                    self.open.get(&slot).copied().map_or(Ok(()), |group| self.close(group))?;
-                }
+                step.reads().try_for_each(|slot| self.close_group_of(slot))?;
                 // Readers of a value must be done before it can be updated in place.
-                if matches!(step.op, Op::While | Op::Case) || step.op.updates_in_place() {
-                    let updated = matches!(step.op, Op::Kernel { .. })
-                        .then(|| root(self.graph, step.inputs[0].slot));
-                    self.close_readers(updated)?;
+                if step.op.updates_in_place() {
+                    let readers = self.readers.remove(&root(self.graph, step.inputs[0].slot));
+                    readers
+                        .into_iter()
+                        .flatten()
+                        .try_for_each(|reader| self.close_group_of(reader))?;
+                } else if matches!(step.op, Op::While | Op::Case) {
+                    self.close_all()?;
                 }
                 step.blocks
                     .iter_mut()
@@ -95,21 +108,25 @@ impl Fuser<'_> {
         Ok(())
     }
 
-    /// Closes the groups that read `slot`, or all groups.
-    fn close_readers(&mut self, slot: Option<Slot>) -> Result<()> {
-        if self.open.is_empty() {
-            self.groups.clear();
-        }
-        for group in 0..self.groups.len() {
-            let mut inputs = self.groups[group].iter().flat_map(|member| &member.inputs);
-            if inputs.any(|input| slot.is_none_or(|slot| self.leaf(input.slot).0 == slot)) {
-                self.close(group)?;
-            }
-        }
+    fn close_group_of(&mut self, slot: Slot) -> Result<()> {
+        self.open.get(&slot).copied().map_or(Ok(()), |group| self.close(group))
+    }
+
+    fn close_all(&mut self) -> Result<()> {
+        (0..self.groups.len()).try_for_each(|group| self.close(group))?;
+        self.groups.clear();
         Ok(())
     }
 
     fn join(&mut self, step: Step) -> usize {
+        for input in step.inputs.iter().filter(|input| !self.open.contains_key(&input.slot)) {
+            let shown = match *self.graph.definition(root(self.graph, input.slot)) {
+                Definition::Splat(_) => continue,
+                Definition::Broadcast(source, _) => source,
+                _ => input.slot,
+            };
+            self.readers.entry(root(self.graph, shown)).or_default().push(step.outputs[0]);
+        }
         let mut groups: SmallVec<[usize; 3]> =
             step.inputs.iter().filter_map(|input| self.open.get(&input.slot).copied()).collect();
         groups.sort_by_key(|&group| self.groups[group].len());

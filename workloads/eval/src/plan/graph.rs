@@ -47,7 +47,8 @@ pub(crate) enum Definition {
     Broadcast(Slot, Dims),
     /// The same elements with other dimensions of size 1.
     Alias(Slot),
-    Binary(BinaryOp, [Slot; 2]),
+    /// An elementwise op with two operands.
+    Pair(Element, [Slot; 2]),
     Other,
 }
 
@@ -266,7 +267,7 @@ impl Graph {
     ) -> Result<Slot> {
         let shaped = operands.iter().map(|&operand| &self[operand]).max_by_key(|ty| ty.rank());
         let ty = TensorType::new(dtype, shaped.map_or(&[], |ty| &ty.dims));
-        let mut operands: Slots = operands
+        let operands: Slots = operands
             .iter()
             .map(|&x| if self[x].rank() < ty.rank() { self.broadcast(x, &ty.dims, &[]) } else { x })
             .collect();
@@ -274,15 +275,10 @@ impl Graph {
             let scalar = self.constant(folded);
             return Ok(self.broadcast(scalar, &ty.dims, &[]));
         }
-        let mut element = element;
-        if element == Element::Binary(BinaryOp::Xor)
-            && dtype == DType::U32
-            && let Some((rotated, distance)) = self.rotation(operands[1])
-        {
-            (element, operands[1]) = (Element::XorRotated(distance), rotated);
-        }
-        let definition = if let Element::Binary(op) = element {
-            Definition::Binary(op, [operands[0], operands[1]])
+        let (element, operands) =
+            self.shorter(element, &operands, dtype).unwrap_or((element, operands));
+        let definition = if let [a, b] = operands[..] {
+            Definition::Pair(element, [a, b])
         } else {
             Definition::Other
         };
@@ -307,23 +303,6 @@ impl Graph {
         fused::apply(element, &scalars.iter().collect::<Vec<_>>(), dtype)?
             .merge_equal_lanes()
             .map(Some)
-    }
-
-    /// Recognizes `(x << n) | (x >> (32 - n))`, of which Threefry is made.
-    fn rotation(&self, slot: Slot) -> Option<(Slot, u32)> {
-        let shift = |slot: Slot, wanted: BinaryOp| match *self.definition(slot) {
-            Definition::Binary(op, [x, amount]) if op == wanted => match *self.definition(amount) {
-                Definition::Splat(amount) => Some((x, amount)),
-                _ => None,
-            },
-            _ => None,
-        };
-        let Definition::Binary(BinaryOp::Or, [left, right]) = *self.definition(slot) else {
-            return None;
-        };
-        let ((x, up), (same, down)) =
-            (shift(left, BinaryOp::ShiftLeft)?, shift(right, BinaryOp::ShiftRightLogical)?);
-        (x == same && up + down == 32).then_some((x, up as u32))
     }
 
     pub(crate) fn binary(&mut self, op: BinaryOp, a: Slot, b: Slot) -> Result<Slot> {

@@ -109,3 +109,20 @@ fn bad_input_is_named() {
     assert!(Shard::from_host(&ty, &[0; 16], 0, &[isize::MAX, 4]).is_err());
     assert!(Shard::from_bytes(&ty, &[0; 15]).is_err());
 }
+
+#[test]
+fn the_deepest_nesting_fits_a_small_stack() {
+    fn nest(builder: &mut Builder, x: tpusim_ir::Value, depth: usize) -> tpusim_ir::Value {
+        if depth == 0 {
+            return builder.unary(UnaryOp::Negate, x);
+        }
+        let branch = builder.region(&[], |builder, _| vec![nest(builder, x, depth - 1)]);
+        let op = builder.op(OpKind::Case, &[x], [TensorType::scalar(DType::S32)], &[branch]);
+        builder.module[op].results[0]
+    }
+    let mut builder = Builder::new("deep");
+    let x = builder.parameter(TensorType::scalar(DType::S32));
+    let result = nest(&mut builder, x, tpusim_ir::MAX_NESTING);
+    let outcome = launch(&prepare(builder.finish(&[result]), Options::default()).unwrap(), seven());
+    assert_eq!(elements::<i32>(&outcome.unwrap().results[0][0]), [-7]);
+}
