@@ -17,6 +17,7 @@
 //! assert!(compiled.memory.fits());
 //! ```
 
+mod combine;
 mod compiled;
 mod copies;
 mod emit;
@@ -122,6 +123,7 @@ fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
     let ports = [&parameters[..], &results];
     let partition::Partitioned { mut graph, mut unknowns, mut warnings } =
         partition::partition(module, &flow, &shardings, target.hardware, ports);
+    combine::combine_all_reduces(&mut graph);
     after(Pass::Partition, &|| listing(&graph));
 
     let aliases = copies::match_donations(module, &parameters, &results);

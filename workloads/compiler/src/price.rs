@@ -135,7 +135,7 @@ impl Pricer<'_> {
             if let OpKind::CustomCall(call) = kind { call.aliases.clone() } else { Vec::new() };
         aliases.retain(|&(output, input)| output < self.outputs.len() && input < self.inputs.len());
         if let Some(kernel) = self.module.kernels.get(&self.op) {
-            return Price { role: Role::Alone("kernel", aliases), ..self.kernel(kernel) };
+            return self.kernel(kernel, aliases);
         }
         match (kind.name(), self.inputs, self.outputs) {
             (

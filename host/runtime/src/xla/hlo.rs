@@ -182,7 +182,9 @@ impl Writer<'_> {
             replica_ids: members.iter().map(|&id| id.into()).collect(),
         };
         match (&line.transfer, &line.operands[..], &line.results[..]) {
-            (Some(Transfer::Collective { groups, .. }), [operand], [result]) => {
+            (Some(Transfer::Collective { groups, .. }), [operand, rest @ ..], [result, ..])
+                if rest.is_empty() || line.kind == "all-reduce" =>
+            {
                 instruction.replica_groups =
                     groups.members().chunks(groups.size() as usize).map(ids).collect();
                 let before = &self.shapes[operand].dimensions;

@@ -3,7 +3,7 @@
 use itertools::izip;
 use tpusim_core::cost::{Matmul, MxuFormat};
 use tpusim_core::{Bytes, Work};
-use tpusim_ir::{Convolution, DType, Dot, Kernel, Precision, WindowDimension};
+use tpusim_ir::{Convolution, DType, Dot, Kernel, KernelStyle, Precision, WindowDimension};
 
 use super::{Price, Pricer, count};
 use crate::graph::Role;
@@ -85,7 +85,7 @@ impl Pricer<'_> {
         Price { role: Role::Alone("matmul", Vec::new()), ..price }
     }
 
-    pub(super) fn kernel(&self, kernel: &Kernel) -> Price {
+    pub(super) fn kernel(&self, kernel: &Kernel, aliases: Vec<(usize, usize)>) -> Price {
         let extent = |factors: &[usize]| {
             factors.iter().map(|&factor| self.factors[factor] as f64).product::<f64>()
         };
@@ -100,7 +100,22 @@ impl Pricer<'_> {
             price.work.vpu_ops += extent(&part.factors) * part.vector_ops;
             price.work.transcendentals += extent(&part.factors) * part.transcendentals;
         }
-        price
+        let chip = self.hardware.chip();
+        let (kind, efficiency) = match kernel.style {
+            KernelStyle::Fused => return Price { role: Role::Map, ..price },
+            KernelStyle::Alone => ("kernel", 1.0),
+            KernelStyle::Rows => ("norm or softmax", chip.row_kernel_efficiency),
+            KernelStyle::Routing => ("routing", chip.routing_efficiency),
+            KernelStyle::GroupedMatmul => ("grouped matmul", chip.grouped_matmul_efficiency),
+            KernelStyle::Attention => ("attention", chip.attention_efficiency),
+            KernelStyle::PagedPrefill => ("attention", chip.paged_prefill_efficiency),
+            KernelStyle::PagedDecode => ("attention", chip.paged_decode_efficiency),
+        };
+        let arrays = self.inputs.iter().chain(self.outputs);
+        let hbm_bytes = Bytes(arrays.fold(0, |sum, array| array.bytes.saturating_add(sum)));
+        let ideal = Work { hbm_bytes, ..price.work.clone() }.seconds(chip);
+        price.work.stall_seconds = ideal * (1.0 / efficiency - 1.0);
+        Price { role: Role::Alone(kind, aliases), ..price }
     }
 
     /// A transform is a product with the matrix of each stage, of up to 128 points a stage.

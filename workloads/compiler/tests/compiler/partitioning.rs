@@ -93,3 +93,18 @@ fn a_group_shards_values_that_no_op_connects() {
     }"#;
     assert_eq!(run(text, "v5e-8").compiled.results[0].tile.dims[..], [1]);
 }
+
+#[test]
+fn small_all_reduces_are_combined_unless_one_feeds_the_other() {
+    let sums = |second: &str| {
+        hlo(&format!(
+            "x = f32[1024] parameter(0), sharding={{devices=[8]<=[8]}}
+             zero = f32[] constant(0)
+             a = f32[] reduce(x, zero), dimensions={{0}}, to_apply=sum
+             b = f32[] reduce(x, {second}), dimensions={{0}}, to_apply=sum
+             t = (f32[], f32[]) tuple(a, b)"
+        ))
+    };
+    assert_eq!(sums("zero").transfers(), [("all-reduce", 14)]);
+    assert_eq!(sums("a").transfers(), [("all-reduce", 7); 2]);
+}

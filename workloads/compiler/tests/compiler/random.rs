@@ -134,7 +134,7 @@ fn check_order(listing: &Listing, is_entry: bool) {
         assert!(!is_entry || line.operands.iter().all(|id| made.contains(id)), "{line:?}");
         made.extend(line.results.iter().map(|array| array.id));
         let waits = |wait: &&tpusim_compiler::Line| {
-            wait.kind == "wait" && wait.operands == [line.results[0].id]
+            wait.kind == "wait" && wait.operands.contains(&line.results[0].id)
         };
         assert!(
             line.transfer.is_none() || listing.lines.iter().any(|wait| waits(&wait)),
