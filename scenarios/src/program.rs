@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flate2::read::MultiGzDecoder;
 use tpusim_compiler::{Compiled, Pass, Target, compile_group};
 use tpusim_core::units::parse_count;
-use tpusim_core::{Generation, Hardware, Machine, Placement};
+use tpusim_core::{Generation, Hardware, Machine, Placement, Timing};
 use tpusim_import::{MAX_PROGRAM_BYTES, hlo::HloModule, read_program};
 use tpusim_interconnect::network_use;
 use tpusim_ir::Module;
@@ -62,27 +62,40 @@ pub(crate) fn time_program(
     machine: &mut Machine,
     record: &mut Record,
 ) -> Result<(), Problems> {
+    record.assumptions.push(accuracy(machine.hardware().generation()).to_owned());
+    let timing = profile_program(module, compiled, placement, machine, record)?;
+    record.set_metric("seconds", timing.total.seconds());
+    record.set_metric("peak_hbm_bytes", compiled.memory.peak.0);
+    record.set_metric("fits", compiled.memory.fits());
+    Ok(())
+}
+
+/// The same without the metrics, which are the caller's to set.
+pub(crate) fn profile_program(
+    module: &Module,
+    compiled: &Compiled,
+    placement: &Placement,
+    machine: &mut Machine,
+    record: &mut Record,
+) -> Result<Arc<Timing>, Problems> {
     let timing = machine.run(&compiled.plan, placement, &compiled.assumed_parameters());
     let (timing, mut profile) =
         (Arc::new(timing.map_err(Problems::new)?), Profile::new(module, compiled));
     profile.add(&timing);
-    record.set_metric("seconds", timing.total.seconds());
-    record.set_metric("peak_hbm_bytes", compiled.memory.peak.0);
-    record.set_metric("fits", compiled.memory.fits());
     record.programs.push(profile.program());
     record.network = network_use(machine.hardware(), &timing.traffic, timing.total);
-    record.assumptions.push(accuracy(machine.hardware().generation()).to_owned());
     record.assumptions.extend_from_slice(profile.assumptions());
     record
         .assumptions
         .extend((0..compiled.unknowns.len()).map(|it| compiled.describe_assumption(module, it)));
-    Ok(())
+    Ok(timing)
 }
 
 fn accuracy(generation: Generation) -> &'static str {
     match generation {
         Generation::V2 | Generation::V3 => "no op has been measured on this generation",
-        _ => "single ops are within 4% of real chips at the median: see docs/accuracy.md",
+        Generation::V5p => "single ops are about 8% from real chips: see docs/accuracy.md",
+        _ => "matmuls and copies are about 3% from real chips: see docs/accuracy.md",
     }
 }
 
