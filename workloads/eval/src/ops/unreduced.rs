@@ -18,6 +18,8 @@ use crate::tensor::Tensor;
 const MOST_ELEMENTS: usize = 1 << 24;
 /// How many ops are looked through for one array.
 const MOST_OPS: usize = 64;
+/// How far back a sharding is looked for.
+const MOST_STEPS: usize = 4;
 
 /// What the program says of a value that enters global code.
 pub(super) struct Arrival {
@@ -104,8 +106,9 @@ impl Lowering<'_> {
     /// A device applies the updates of a scatter whose indices it holds.
     fn sharding_of_updates(&self, op: &Op, goal: &Sharding) -> Option<Arc<Sharding>> {
         let OpKind::Scatter(numbers) = &op.kind else { return None };
-        let indices =
-            self.stated_sharding(op.operands[1]).filter(|_| self.is_cut(op.operands[1], goal))?;
+        let indices = self
+            .known_sharding(op.operands[1], MOST_STEPS)
+            .filter(|_| self.is_cut(op.operands[1], goal))?;
         let mut dims = indices.dims.clone();
         dims.drain(numbers.index_vector_dim..dims.len().min(numbers.index_vector_dim + 1));
         numbers
@@ -116,7 +119,7 @@ impl Lowering<'_> {
     }
 
     fn own_part(&mut self, value: Value, goal: &Sharding) -> Result<Slot> {
-        self.own_tiles(value, self.stated_sharding(value), goal)
+        self.own_tiles(value, self.known_sharding(value, MOST_STEPS), goal)
     }
 
     /// Each device keeps the tiles that it holds anyway, or the first one all, and has zeros elsewhere.
@@ -170,7 +173,9 @@ impl Lowering<'_> {
     }
 
     fn is_cut(&self, value: Value, goal: &Sharding) -> bool {
-        !self.cutting_axes(value, self.stated_sharding(value).as_deref(), goal).is_empty()
+        !self
+            .cutting_axes(value, self.known_sharding(value, MOST_STEPS).as_deref(), goal)
+            .is_empty()
     }
 
     /// The goal's unreduced axes along which `sharding` cuts `value`, if that is small.
@@ -190,6 +195,26 @@ impl Lowering<'_> {
             .flat_map(|dim| dim.axes.iter().copied())
             .filter(|axis| goal.unreduced.contains(axis))
             .collect()
+    }
+
+    /// The stated sharding, or the one that a value plainly takes from an operand.
+    fn known_sharding(&self, value: Value, steps: usize) -> Option<Arc<Sharding>> {
+        self.stated_sharding(value).or_else(|| {
+            let op = self.definition(value).filter(|_| steps > 0)?;
+            let of = |&operand: &Value| {
+                self.known_sharding(operand, steps - 1).filter(|sharding| sharding.tile_count() > 1)
+            };
+            let OpKind::BroadcastInDim { dimensions } = &op.kind else {
+                return op.operands.iter().filter(|_| op.kind.is_elementwise()).find_map(of);
+            };
+            let source = of(&op.operands[0])?;
+            let mut sharding = Sharding::replicated(source.mesh.clone(), self.module[value].rank());
+            dimensions
+                .iter()
+                .zip(&source.dims)
+                .for_each(|(&dim, own)| sharding.dims[dim] = own.clone());
+            Some(Arc::new(sharding))
+        })
     }
 
     fn stated_sharding(&self, value: Value) -> Option<Arc<Sharding>> {
