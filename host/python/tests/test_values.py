@@ -151,6 +151,29 @@ def test_per_device_code_agrees_with_the_cpu_backend(name):
     assert_close(run("tpu"), run("cpu"))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older versions send no such pairs")
+def test_asynchronous_collectives_are_the_plain_ones():
+    from jax._src.lax import parallel
+
+    calls = {
+        "psum": {},
+        "all_gather": {"axis": 1, "tiled": True},
+        "psum_scatter": {"tiled": True},
+        "all_to_all": {"split_axis": 0, "concat_axis": 1, "tiled": True},
+        "ppermute": {"perm": [(0, 1), (1, 3)]},
+    }
+    mesh = jax.make_mesh((4, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("a", "b"), out_specs=P("a", "b"))
+    def both(x):
+        plain = [getattr(lax, name)(x, "a", **options) for name, options in calls.items()]
+        futures = [getattr(parallel, f"{name}_start")(x, "a", **calls[name]) for name in calls]
+        return [future.done() for future in futures], plain
+
+    assert_close(*both(normal(32, 16)))
+
+
 def test_replicas_that_differ_stay_apart_in_later_programs():
     def run(platform):
         devices = np.reshape(jax.devices(platform), (4, 2))

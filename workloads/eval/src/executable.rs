@@ -45,6 +45,7 @@ impl Executable {
                 module.name
             )));
         }
+        let module = synchronous(module)?;
         let _mode = Subnormals::flush(options.numerics == Numerics::Tpu);
         let grid = ops::device_grid(&module, parameters.iter().chain(results).flatten());
         let mut known = FxHashMap::default();
@@ -61,6 +62,13 @@ impl Executable {
             .main(parameters.iter().zip(&parameter_tilings), results.iter().zip(&result_tilings))?;
         let plan = Plan::new(graph, main, module, grid, options)?;
         Ok(Self { plan, parameters: parameter_tilings, results: result_tilings })
+    }
+
+    /// Runs a function of plain arrays, from inside another run.
+    pub(crate) fn apply(&self, arguments: Vec<Tensor>, interrupt: &AtomicBool) -> Result<Vec<Tensor>> {
+        let arguments = arguments.into_iter().map(Some).collect();
+        let (results, _) = Machine::new(&self.plan, &mut crate::NoHost, interrupt).main(arguments)?;
+        Ok(results.into_iter().flatten().collect())
     }
 
     /// Runs the program on each parameter's shards, in the order of partitions. An argument of which
@@ -110,4 +118,15 @@ impl Executable {
             .collect::<Result<_>>()?;
         Ok(Outcome { results, observed })
     }
+}
+
+/// The module with plain ops in place of asynchronous pairs. Ops keep their ids.
+fn synchronous(mut module: Arc<Module>) -> Result<Arc<Module>> {
+    let replacements = module.synchronous_ops();
+    if !replacements.is_empty() {
+        let own = Arc::make_mut(&mut module);
+        replacements.into_iter().for_each(|(op, kind)| own.ops[op].kind = kind);
+        own.verify().map_err(|error| Error::invalid(error.to_string()))?;
+    }
+    Ok(module)
 }

@@ -15,6 +15,7 @@
 //! assert!(module.to_string().contains("v1: f32[4] = add(v0, v0)"));
 //! ```
 
+mod asynchronous;
 mod attribute;
 mod builder;
 mod device_name;

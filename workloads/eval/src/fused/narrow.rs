@@ -90,10 +90,11 @@ impl Format {
         let ruler = self.subnormal_ruler();
         let subnormal = (f32::from_bits(ruler.to_bits() + magnitude) - ruler).to_bits();
         let finite = if magnitude >> self.mantissa_bits == 0 { subnormal } else { normal };
-        let infinite = (magnitude == u32::from(self.largest) + 1) & (magnitude != self.nan.into());
+        let infinite =
+            (magnitude == u32::from(self.largest) + 1) & (magnitude != u32::from(self.nan));
         let special = if infinite { f32::INFINITY } else { f32::NAN }.to_bits();
         let bits = if magnitude > self.largest.into() { special } else { finite } | sign;
-        if self.nan_is_negative_zero() & (code == self.nan.into()) {
+        if self.nan_is_negative_zero() & (code == u32::from(self.nan)) {
             -f32::NAN
         } else {
             f32::from_bits(bits)
