@@ -118,8 +118,42 @@ figures! {
     matmul_window: Bytes = str::parse,
     /// Arithmetic units in each lane of the vector unit.
     vector_alus: u32 = size,
+    /// The VMEM that a Pallas kernel may use unless it asks for more.
+    scoped_vmem: Bytes = str::parse,
+    /// Time that each step of a Pallas kernel's grid takes beyond its work.
+    grid_step_overhead: SimTime = str::parse,
+    /// The share of the vector unit's rate that a Pallas kernel reaches, with its loads and spills.
+    pallas_vector_efficiency: f64 = fraction,
+    /// The share of the shorter of a step's matrix and vector work that the longer hides.
+    pallas_overlap: f64 = fraction,
     /// Time to start and finish any kernel.
     kernel_overhead: SimTime = str::parse,
+    /// The share of its ideal speed that a norm, a softmax or a rotary embedding reaches.
+    row_kernel_efficiency: f64 = fraction,
+    /// The same for sorting tokens by their experts, and back.
+    routing_efficiency: f64 = fraction,
+    /// The same for a grouped matmul.
+    grouped_matmul_efficiency: f64 = fraction,
+    /// The same for flash attention.
+    attention_efficiency: f64 = fraction,
+    /// The same for attention over a paged cache, for a chunk of a prompt.
+    paged_prefill_efficiency: f64 = fraction,
+    /// The same for attention over a paged cache, for one token a sequence.
+    paged_decode_efficiency: f64 = fraction,
+    /// Queries and keys in a block of flash attention, as the generation's recipes set it.
+    attention_block: u32 = size,
+    /// The share of their speed on their own that matmuls keep within a model's training step.
+    training_matmul_efficiency: f64 = fraction,
+    /// The compute time that a training step loses to each byte that it sends, in bytes of HBM traffic.
+    collective_interference: f64 = parse_number,
+    /// The compute time that it loses to copies to and from the host, as a share of their time.
+    offload_interference: f64 = parse_number,
+    /// The standard deviation of a slice's training step, as a share of the step.
+    slice_jitter: f64 = parse_number,
+    /// Time that a server's iteration spends in each layer on ops too small to be modelled.
+    layer_overhead: SimTime = str::parse,
+    /// Time for which a server's devices wait for its host in each iteration.
+    iteration_overhead: SimTime = str::parse,
     /// Vector memory of a TensorCore.
     vmem_per_core: Bytes = str::parse,
     /// Scalar memory of a TensorCore.

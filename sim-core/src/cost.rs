@@ -30,6 +30,8 @@ pub struct Work {
     pub row_updates: f64,
     /// How many kernels this is, each paying to start and to drain.
     pub kernels: f64,
+    /// What a hand-written kernel loses beyond all that, waiting on its own steps.
+    pub stall_seconds: f64,
 }
 
 impl Work {
@@ -59,6 +61,7 @@ impl Work {
         };
         busy + self.row_updates * chip.row_update_time.seconds()
             + self.kernels * chip.kernel_overhead.seconds()
+            + self.stall_seconds
     }
 
     /// This much of the work.
@@ -72,6 +75,7 @@ impl Work {
             hbm_written: Bytes((self.hbm_written.0 as f64 * share) as u64),
             row_updates: self.row_updates * share,
             kernels: self.kernels * share,
+            stall_seconds: self.stall_seconds * share,
         }
     }
 }
@@ -86,6 +90,7 @@ impl AddAssign<&Work> for Work {
         self.hbm_written.0 = self.hbm_written.0.saturating_add(other.hbm_written.0);
         self.row_updates += other.row_updates;
         self.kernels += other.kernels;
+        self.stall_seconds += other.stall_seconds;
     }
 }
 

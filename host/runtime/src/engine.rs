@@ -212,7 +212,8 @@ impl State {
         let parameters =
             izip!(&bound, unknowns).map(|(value, it)| value.unwrap_or(it.assumed)).collect_vec();
         let assumed = bound.iter().positions(Option::is_none).collect_vec();
-        let timing = self.machine.run_shared(&program.plan, &program.placement, &parameters);
+        let plan = program.steered_plan(observed, self.machine.hardware());
+        let timing = self.machine.run_shared(&plan, &program.placement, &parameters);
         self.tenants.serve_notice(&mut self.machine);
         let timing = timing?;
         let is_first = !program.has_launched.swap(true, Ordering::Relaxed);
@@ -270,6 +271,7 @@ fn bind(unknown: &Unknown, observed: &Observed) -> Option<u64> {
         UnknownKind::Trips => observed.loops.get(&unknown.op).map_or(Some(0), |trips| {
             (!trips.unknown).then(|| (trips.iterations + trips.runs / 2) / trips.runs.max(1))
         }),
+        UnknownKind::Steps => observed.kernels.get(&unknown.op).map(|_| 0),
         // A branch in a loop may go both ways; the plan takes the more frequent.
         UnknownKind::Branch => observed.branches.get(&unknown.op).map_or(Some(0), |branches| {
             let most = (0..branches.taken.len()).max_by_key(|&arm| branches.taken[arm]);

@@ -30,6 +30,7 @@
 mod backend;
 mod buffer;
 mod client;
+mod compiler_flags;
 pub mod control;
 mod device_thread;
 mod engine;

@@ -1,15 +1,18 @@
 //! A program compiled for a slice, which needs no client.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use itertools::Itertools;
-use rustc_hash::FxBuildHasher;
+use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::{Deserialize, Serialize};
-use tpusim_compiler::{Compiled, Target};
+use tpusim_compiler::{Compiled, Target, Unknown};
+use tpusim_eval::Observed;
 use tpusim_core::{DeviceId, Hardware, Placement, Plan};
-use tpusim_ir::{Module, Op, OpKind, Value};
+use tpusim_ir::{Module, Op, OpId, OpKind, Value};
 
 use crate::{Code, Error, Result};
 
@@ -22,6 +25,9 @@ pub struct CompileOptions {
     pub free_parameters: Vec<bool>,
     /// The same for results.
     pub free_results: Vec<bool>,
+    /// XLA's flags by name, as in JAX's `compiler_options`. A switch is `True` or `False`.
+    #[serde(default)]
+    pub flags: BTreeMap<String, String>,
 }
 
 pub struct Program {
@@ -34,14 +40,20 @@ pub struct Program {
     /// A record counts a compilation when its result is first launched.
     pub(crate) has_launched: AtomicBool,
     fingerprint: u64,
+    /// By the values that steered its Pallas kernels in recent launches.
+    steered_plans: Mutex<FxHashMap<Steering, Arc<Plan>>>,
 }
+
+type Steering = BTreeMap<OpId, Vec<Vec<i64>>>;
 
 impl Program {
     /// Compiles StableHLO, as bytecode or text. Like a TPU's compiler, it refuses a program that
     /// needs more HBM than a device has.
     pub fn compile(source: &[u8], hardware: &Hardware, options: &CompileOptions) -> Result<Self> {
         let program = Self::compile_any_size(source, hardware, options)?;
-        match program.compiled.out_of_memory(&program.module) {
+        let scoped_vmem = crate::compiler_flags::scoped_vmem(&options.flags);
+        let refusal = tpusim_compiler::refuse_kernels(&program.module, hardware, scoped_vmem);
+        match refusal.or_else(|| program.compiled.out_of_memory(&program.module)) {
             Some(report) => Err(Error::new(Code::ResourceExhausted, report)),
             None => Ok(program),
         }
@@ -53,6 +65,7 @@ impl Program {
         hardware: &Hardware,
         options: &CompileOptions,
     ) -> Result<Self> {
+        let ignored_flags = crate::compiler_flags::check(&options.flags)?;
         let module = tpusim_import::read_stablehlo(source)?;
         let placement = placement(&module, hardware, &options.devices)?;
         let flags = |given: &[bool]| if given.is_empty() { vec![false] } else { given.to_vec() };
@@ -62,7 +75,8 @@ impl Program {
             free_results: &results,
             ..Target::new(hardware)
         };
-        let compiled = tpusim_compiler::compile(&module, &target);
+        let mut compiled = tpusim_compiler::compile(&module, &target);
+        compiled.assumptions.extend(ignored_flags);
         Ok(Self {
             fingerprint: Self::fingerprint_of(source, options),
             source: source.into(),
@@ -72,6 +86,7 @@ impl Program {
             compiled,
             placement,
             has_launched: AtomicBool::new(false),
+            steered_plans: Mutex::default(),
         })
     }
 
@@ -100,6 +115,22 @@ impl Program {
 
     pub(crate) fn fingerprint_of(source: &[u8], options: &CompileOptions) -> u64 {
         FxBuildHasher.hash_one((source, options))
+    }
+
+    /// The plan of a launch, whose Pallas kernels may have done other steps than were assumed.
+    pub(crate) fn steered_plan(&self, observed: Option<&Observed>, hardware: &Hardware) -> Arc<Plan> {
+        const MOST_KEPT: usize = 64;
+        let seen = |it: &Unknown| Some((it.op, observed?.kernels.get(&it.op)?.clone()));
+        let steering: Steering = self.compiled.unknowns.iter().filter_map(seen).collect();
+        if steering.is_empty() {
+            return self.plan.clone();
+        }
+        let mut plans = self.steered_plans.lock();
+        if plans.len() == MOST_KEPT {
+            plans.clear();
+        }
+        let plan = |it: &_| Arc::new(self.compiled.plan_for(&self.module, hardware.chip(), it));
+        plans.entry(steering).or_insert_with_key(plan).clone()
     }
 
     /// Whether the two differ in nothing but source lines.

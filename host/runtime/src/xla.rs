@@ -3,6 +3,8 @@
 mod hlo;
 mod hlo_messages;
 
+use std::collections::BTreeMap;
+
 pub use hlo::optimized_module;
 use prost::Message;
 use tpusim_compiler::Placed;
@@ -14,6 +16,30 @@ use crate::{CompileOptions, Error, Program, Result};
 struct CompileOptionsProto {
     #[prost(message, optional, tag = "3")]
     build: Option<BuildOptions>,
+    #[prost(btree_map = "string, message", tag = "7")]
+    env_option_overrides: BTreeMap<String, OptionOverride>,
+}
+
+/// One of its fields is set.
+#[derive(Message, PartialEq)]
+struct OptionOverride {
+    #[prost(string, optional, tag = "1")]
+    text: Option<String>,
+    #[prost(bool, optional, tag = "2")]
+    switch: Option<bool>,
+    #[prost(int64, optional, tag = "3")]
+    integer: Option<i64>,
+    #[prost(double, optional, tag = "4")]
+    real: Option<f64>,
+}
+
+impl OptionOverride {
+    /// XLA reads text for an option of any type.
+    fn into_text(self) -> String {
+        let switch = self.switch.map(|is_on| if is_on { "True" } else { "False" }.to_owned());
+        let (integer, real) = (self.integer.map(|it| it.to_string()), self.real);
+        self.text.or(switch).or(integer).or(real.map(|it| it.to_string())).unwrap_or_default()
+    }
 }
 
 #[derive(Message)]
@@ -80,7 +106,8 @@ const UNREDUCED: i32 = 6;
 /// Reads a `CompileOptionsProto`.
 pub fn compile_options(bytes: &[u8]) -> Result<CompileOptions> {
     let unreadable = |error| Error::invalid(format!("the compile options cannot be read: {error}"));
-    let build = CompileOptionsProto::decode(bytes).map_err(unreadable)?.build.unwrap_or_default();
+    let options = CompileOptionsProto::decode(bytes).map_err(unreadable)?;
+    let (build, flags) = (options.build.unwrap_or_default(), options.env_option_overrides);
     let partitions = build.device_assignment.unwrap_or_default().computation_devices;
     let replicas = partitions.first().map_or(0, |first| first.replica_device_ids.len());
     let of_replica =
@@ -92,6 +119,7 @@ pub fn compile_options(bytes: &[u8]) -> Result<CompileOptions> {
             .collect(),
         free_parameters: build.allow_propagation_to_parameters,
         free_results: build.allow_propagation_to_output,
+        flags: flags.into_iter().map(|(name, value)| (name, value.into_text())).collect(),
     })
 }
 
@@ -113,7 +141,11 @@ pub(crate) fn compile_options_of(program: &Program) -> Vec<u8> {
         allow_propagation_to_output: program.options.free_results.clone(),
         allow_propagation_to_parameters: program.options.free_parameters.clone(),
     };
-    CompileOptionsProto { build: Some(build) }.encode_to_vec()
+    let flag = |(name, text): (&String, &String)| {
+        (name.clone(), OptionOverride { text: Some(text.clone()), ..OptionOverride::default() })
+    };
+    let env_option_overrides = program.options.flags.iter().map(flag).collect();
+    CompileOptionsProto { build: Some(build), env_option_overrides }.encode_to_vec()
 }
 
 /// PJRT's code for an element type.

@@ -45,7 +45,7 @@ pub struct Placed {
 /// A number that only running the program can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unknown {
-    /// The `while` or `case`.
+    /// The `while`, `case` or kernel.
     pub op: OpId,
     pub kind: UnknownKind,
     /// One trip, or the slowest arm.
@@ -56,6 +56,8 @@ pub struct Unknown {
 pub enum UnknownKind {
     Trips,
     Branch,
+    /// What a Pallas kernel's steps do. [`Compiled::plan_for`] binds it, and the plan's parameter is idle.
+    Steps,
 }
 
 /// A kernel or a transfer. Work and bytes are for one execution.
@@ -159,6 +161,9 @@ impl Compiled {
             UnknownKind::Trips => {
                 format!("the trips of the {op} depend on data; it is timed with {assumed}")
             }
+            UnknownKind::Steps => format!(
+                "the steps of the {op} depend on data; each such branch counts half, and each such loop once"
+            ),
             UnknownKind::Branch => {
                 format!("the {op} depends on data; its slowest branch, number {assumed}, is timed")
             }

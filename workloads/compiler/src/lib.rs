@@ -27,6 +27,7 @@ mod graph;
 mod layout;
 mod listing;
 mod memory;
+mod mosaic;
 mod partition;
 mod port_layouts;
 mod price;
@@ -40,6 +41,7 @@ use itertools::{Itertools, izip};
 pub use layout::{complete_layout, default_layout, padded_bytes};
 pub use listing::{Line, ListedArray, Listing};
 pub use memory::xla_size;
+pub use mosaic::refuse_kernels;
 use tpusim_core::{Bytes, Generation, Hardware};
 use tpusim_ir::{Module, Port, Sharding, Value};
 
@@ -118,8 +120,9 @@ fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
     after(Pass::Propagate, &|| listing::with_shardings(module, &shardings));
 
     let parameters =
-        place(module, &module.parameters, &main.parameters, &shardings.parameters, generation);
-    let results = place(module, &module.results, &main.results, &shardings.results, generation);
+        place(module, &module.parameters, &main.parameters, &shardings.parameters, &[], generation);
+    let results =
+        place(module, &module.results, &main.results, &shardings.results, &parameters, generation);
     let ports = [&parameters[..], &results];
     let partition::Partitioned { mut graph, mut unknowns, mut warnings } =
         partition::partition(module, &flow, &shardings, target.hardware, ports);
@@ -174,9 +177,10 @@ fn place(
     ports: &[Port],
     values: &[Value],
     shardings: &[Option<Arc<Sharding>>],
+    parameters: &[Placed],
     generation: Generation,
 ) -> Vec<Placed> {
-    let layouts = port_layouts::PortLayouts::new(module);
+    let layouts = port_layouts::PortLayouts::new(module, parameters);
     let place = |(port, &value, sharding): (&Port, &Value, &Option<Arc<Sharding>>)| {
         let ty = &module[value];
         let tile = sharding

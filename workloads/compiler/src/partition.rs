@@ -55,6 +55,7 @@ pub(crate) fn partition(
         splits: vec![Split::default()],
         split_ids: FxHashMap::default(),
         routes: collectives::Routes::default(),
+        kernels: crate::mosaic::Kernels::default(),
         unknowns: Vec::new(),
         warnings: Vec::new(),
     };
@@ -68,6 +69,7 @@ struct Partitioner<'a> {
     flow: &'a Flow,
     shardings: &'a Shardings,
     hardware: &'a Hardware,
+    kernels: crate::mosaic::Kernels,
     graph: Graph,
     /// Where new nodes go, and what they are put down to.
     block: BlockId,
@@ -247,6 +249,11 @@ impl Partitioner<'_> {
             factors: &factors,
         }
         .price();
+        if let Some((own, is_guessed)) = self.kernels.price(module, id, hardware.chip()) {
+            let unknown = Unknown { op: id, kind: crate::UnknownKind::Steps, assumed: 0 };
+            self.unknowns.extend(is_guessed.then_some(unknown));
+            price = own;
+        }
         let is_on_host = |arrays: &Arrays| {
             arrays.first().is_some_and(|&array| self.graph.arrays[array].space == Space::Host)
         };

@@ -2,7 +2,7 @@
 
 mod matmul;
 
-pub(crate) use matmul::ROUGH;
+pub(crate) use matmul::{ROUGH, product};
 
 use tpusim_core::{Bytes, Hardware, Work};
 use tpusim_ir::{BinaryOp, DType, Literal, Module, OpId, OpKind, RegionId, UnaryOp, xla};
@@ -273,7 +273,7 @@ fn region_ops(module: &Module, region: RegionId) -> f64 {
 
 /// Vector operations and transcendentals for one element. The hardware has exp2, log2, tanh,
 /// reciprocal and reciprocal root; the rest are built from those and from polynomials.
-fn element_ops(kind: &OpKind, dtype: DType) -> (f64, f64) {
+pub(crate) fn element_ops(kind: &OpKind, dtype: DType) -> (f64, f64) {
     use UnaryOp::*;
     let (vector_ops, transcendentals) = match kind {
         OpKind::Unary(Exponential | Log | Tanh) => (1.0, 1.0),

@@ -4,6 +4,7 @@
 mod error;
 pub mod hlo;
 mod mlir;
+mod mosaic;
 mod stablehlo;
 
 pub use error::{ImportError, MAX_PROGRAM_BYTES};

@@ -65,8 +65,17 @@ pub(crate) enum Type {
     TensorFloat32,
     Tensor(Rc<TensorType>),
     Tuple(Rc<[Type]>),
+    Memory(Rc<MemoryType>),
     /// A type that no op here computes with, described for an error message.
     Other(Rc<str>),
+}
+
+/// A `memref`. An extent that is known only at run time is negative.
+#[derive(Debug)]
+pub(crate) struct MemoryType {
+    pub space: Attr,
+    pub extents: Vec<i64>,
+    pub element: Type,
 }
 
 #[derive(Clone, Debug)]

@@ -51,7 +51,7 @@ pub(crate) fn lower(document: &Document) -> Result<Module> {
     ports::describe(&mut module, main, document, &lowering.meshes)?;
     module.meshes = lowering.meshes.into_declared();
     module.verify()?;
-    Ok(module)
+    crate::mosaic::read_kernels(&mut module).into_iter().next().map_or(Ok(module), Err)
 }
 
 struct Lowering<'a> {

@@ -30,7 +30,28 @@ pub struct Kernel {
     pub rule: Rule,
     pub matmuls: Vec<KernelMatmul>,
     pub loops: Vec<KernelLoop>,
+    pub style: KernelStyle,
     letters: Vec<char>,
+}
+
+/// Which family of kernels one belongs to. Each reaches its own share of a chip's ideal speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KernelStyle {
+    /// As fast as its work allows.
+    #[default]
+    Alone,
+    /// Elementwise work, which is fused with its neighbours.
+    Fused,
+    /// Works along rows, in several passes: a norm, a softmax, a rotary embedding.
+    Rows,
+    /// Moves rows between the order of tokens and that of experts.
+    Routing,
+    GroupedMatmul,
+    /// Flash attention over whole sequences.
+    Attention,
+    /// Attention over a paged cache, for a chunk of a prompt or for one token a sequence.
+    PagedPrefill,
+    PagedDecode,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +77,12 @@ impl Kernel {
         let tensors = module[op].operands.iter().chain(&module[op].results);
         let types: Vec<_> = tensors.map(|&value| &module[value]).collect();
         let (rule, letters) = Rule::einsum(einsum, whole, &types)?;
-        Ok(Self { rule, matmuls: Vec::new(), loops: Vec::new(), letters })
+        let style = KernelStyle::default();
+        Ok(Self { rule, matmuls: Vec::new(), loops: Vec::new(), style, letters })
+    }
+
+    pub fn styled(self, style: KernelStyle) -> Self {
+        Self { style, ..self }
     }
 
     /// Adds `count` products, given the letters of their batch, rows, contraction and columns.
@@ -74,6 +100,7 @@ impl Kernel {
 
     fn factors(&self, letters: &str) -> Dims {
         let factor = |letter| self.letters.iter().position(|&known| known == letter);
-        letters.chars().map(|letter| factor(letter).expect("a letter of the rule")).collect()
+        let letters = letters.chars().filter(char::is_ascii_alphabetic);
+        letters.map(|letter| factor(letter).expect("a letter of the rule")).collect()
     }
 }

@@ -8,6 +8,7 @@ use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::mosaic::Mosaic;
 use crate::{Dictionary, Kernel, Layout, Mesh, OpKind, Sharding, TensorType};
 
 /// A whole program. Index it with an [`OpId`], a [`RegionId`] or a [`LocationId`] for that item,
@@ -34,6 +35,8 @@ pub struct Module {
     pub frontend_attributes: FxHashMap<OpId, Arc<Dictionary>>,
     /// The work of the custom calls and composites that run as one kernel.
     pub kernels: FxHashMap<OpId, Arc<Kernel>>,
+    /// The bodies of the custom calls that are Pallas kernels.
+    pub mosaics: FxHashMap<OpId, Arc<Mosaic>>,
     /// The TPU compiler has been over it: it is per-device code, fused, laid out and in order.
     pub is_optimized: bool,
     /// The layouts of an optimized program's values.
@@ -137,6 +140,7 @@ impl Module {
             shardings: SecondaryMap::new(),
             frontend_attributes: FxHashMap::default(),
             kernels: FxHashMap::default(),
+            mosaics: FxHashMap::default(),
             is_optimized: false,
             layouts: SecondaryMap::new(),
         }

@@ -93,6 +93,7 @@ impl Scratch {
                         graph.arrays[node.outputs[0]].ty.element_count() as f64
                             / array.ty.element_count().max(1) as f64
                     }
+                    Role::Alone(crate::mosaic::KIND, _) => 0.0,
                     Role::Update | Role::Scatter if position < node.outputs.len() => 0.0,
                     _ => 1.0,
                 };
@@ -159,7 +160,7 @@ fn is_patched(graph: &Graph, mut array: ArrayId) -> bool {
     while let Some(node) = graph.arrays[array].producer.map(|node| &graph.nodes[node]) {
         match node.role {
             Role::View if node.fusion.is_some() => array = node.inputs[0],
-            Role::Update | Role::Scatter => return true,
+            Role::Update | Role::Scatter | Role::Alone(crate::mosaic::KIND, _) => return true,
             _ => break,
         }
     }

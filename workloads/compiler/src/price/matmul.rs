@@ -89,12 +89,14 @@ impl Pricer<'_> {
         let extent = |factors: &[usize]| {
             factors.iter().map(|&factor| self.factors[factor] as f64).product::<f64>()
         };
-        let mut price = Price::free(Role::Matmul);
+        let (mut price, mut bf16_load) = (Price::free(Role::Matmul), 0.0);
         for part in &kernel.matmuls {
             let shape = part.factors.each_ref().map(|factors| extent(factors));
             let matmul = product(shape, [part.dtype; 2], Precision::Default);
             price.work.mxu_flops += matmul.mxu_flops(self.hardware.chip()) * part.count;
             price.flops += matmul.flops() * part.count;
+            let in_bf16 = Matmul { format: MxuFormat::Bf16, ..matmul };
+            bf16_load += in_bf16.mxu_flops(self.hardware.chip()) * part.count;
         }
         for part in &kernel.loops {
             price.work.vpu_ops += extent(&part.factors) * part.vector_ops;
@@ -113,7 +115,8 @@ impl Pricer<'_> {
         };
         let arrays = self.inputs.iter().chain(self.outputs);
         let hbm_bytes = Bytes(arrays.fold(0, |sum, array| array.bytes.saturating_add(sum)));
-        let ideal = Work { hbm_bytes, ..price.work.clone() }.seconds(chip);
+        // A narrow type speeds the matrix units up, but not what they wait for.
+        let ideal = Work { hbm_bytes, mxu_flops: bf16_load, ..price.work.clone() }.seconds(chip);
         price.work.stall_seconds = ideal * (1.0 / efficiency - 1.0);
         Price { role: Role::Alone(kind, aliases), ..price }
     }
@@ -154,7 +157,7 @@ impl Pricer<'_> {
 /// The kind of the ops that are timed from their algorithm, with no measurement to check it.
 pub(crate) const ROUGH: &str = "linear algebra";
 
-fn product(
+pub(crate) fn product(
     [batch, rows, depth, columns]: [f64; 4],
     types: [DType; 2],
     precision: Precision,

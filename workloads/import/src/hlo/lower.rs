@@ -58,8 +58,10 @@ impl HloModule<'_> {
             is_async: false,
         };
         lowering.count_devices()?;
-        let module = lowering.entry()?;
+        let mut module = lowering.entry()?;
         module.verify()?;
+        // A dump is only timed, and a kernel that cannot be read is listed as not timed.
+        crate::mosaic::read_kernels(&mut module);
         Ok(module)
     }
 }

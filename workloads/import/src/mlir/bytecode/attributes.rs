@@ -120,6 +120,6 @@ fn number(ty: &Type, input: &mut Cursor<'_>) -> Result<Attr> {
         DType::F32 => Attr::Float(f32::from_bits(bits as u32).into()),
         DType::F64 => Attr::Float(f64::from_bits(bits)),
         _ if dtype.is_integer() => Attr::Integer((bits as i64) << spare_bits >> spare_bits),
-        _ => Attr::Other(format!("a number of type {dtype}").into()),
+        _ => dense_tensor(&tensor_type(&[], ty), &[bits as u8])?,
     })
 }

@@ -7,14 +7,14 @@ use tpusim_ir::{DType, TensorType};
 use super::cursor::Cursor;
 use super::table::{Dialect, Table};
 use crate::error::Result;
-use crate::mlir::{Type, complex_type, element_type, tensor_type};
+use crate::mlir::{Attr, MemoryType, Type, complex_type, element_type, tensor_type};
 
 /// The name of the type with each code. Those in capitals have fields.
 #[rustfmt::skip]
 const BUILTIN: &[&str] = &[
     "INTEGER", "index", "a function", "bf16", "f16", "f32", "f64", "f80", "f128", "COMPLEX",
-    "memref", "memref", "none", "TENSOR", "a tensor with an encoding", "TUPLE", "memref", "memref",
-    "an unranked tensor", "vector", "vector", "tf32", "f8E5M2", "f8E4M3", "f8E4M3FN", "f8E5M2FNUZ",
+    "MEMORY", "MEMORY IN A SPACE", "none", "TENSOR", "a tensor with an encoding", "TUPLE", "memref", "memref",
+    "an unranked tensor", "TENSOR", "a scalable vector", "tf32", "f8E5M2", "f8E4M3", "f8E4M3FN", "f8E5M2FNUZ",
     "f8E4M3FNUZ", "f8E4M3B11FNUZ", "f8E3M4", "f4E2M1FN", "f6E2M3FN", "f6E3M2FN", "f8E8M0FNU",
     "TOKEN",
 ];
@@ -49,6 +49,11 @@ impl<'a> Table<'a> {
             }
             "COMPLEX" => complex_type(&self.ty(input)?),
             "TENSOR" => tensor_type(&input.list(Cursor::signed)?, &self.ty(input)?),
+            name @ ("MEMORY" | "MEMORY IN A SPACE") => Type::Memory(Rc::new(MemoryType {
+                space: if name == "MEMORY" { Attr::Absent } else { self.attr(input)? },
+                extents: input.list(Cursor::signed)?,
+                element: self.ty(input)?,
+            })),
             "TOKEN" => Type::Tensor(Rc::new(TensorType::scalar(DType::Token))),
             "TUPLE" => Type::Tuple(input.list(|input| self.ty(input))?.into()),
             name => element_type(name),

@@ -1,0 +1,143 @@
+//! The time and the on-chip memory of Pallas kernels.
+
+mod constants;
+mod limits;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+use tpusim_core::{Action, Bytes, ChipSpec, Plan, Step, Work};
+use tpusim_ir::mosaic::Mosaic;
+use tpusim_ir::{Module, OpId, OpKind, TensorType};
+
+pub use self::limits::refuse_kernels;
+use self::walk::{Load, Steering};
+use crate::Compiled;
+use crate::graph::Role;
+use crate::price::{Price, element_ops, product};
+
+/// The kind of op. Its traffic to HBM is what its blocks and copies move, not its whole operands.
+pub(crate) const KIND: &str = "pallas kernel";
+
+/// Prices a module's kernels, each distinct one once.
+#[derive(Default)]
+pub(crate) struct Kernels {
+    constants: Option<constants::Constants>,
+    priced: FxHashMap<(usize, Steering), (Work, f64, bool)>,
+}
+
+impl Kernels {
+    /// Also says whether the kernel's steps depend on values that are not known.
+    pub fn price(&mut self, module: &Module, op: OpId, chip: &ChipSpec) -> Option<(Price, bool)> {
+        let (kernel, OpKind::CustomCall(call)) = (module.mosaics.get(&op)?, &module[op].kind)
+        else {
+            return None;
+        };
+        let constants = self.constants.get_or_insert_with(|| constants::Constants::new(module));
+        let steering = module[op].operands[..kernel.steering_operands()].iter();
+        let steering = steering.map(|&value| constants.integers(module, value)).collect_vec();
+        let priced = self.priced.entry((Arc::as_ptr(kernel).addr(), steering));
+        let (work, flops, is_guessed) =
+            priced.or_insert_with_key(|key| work_of(kernel, &key.1, chip)).clone();
+        let mut aliases = call.aliases.clone();
+        aliases
+            .retain(|pair| pair.0 < module[op].results.len() && pair.1 < module[op].operands.len());
+        Some((Price { role: Role::Alone(KIND, aliases), work, flops }, is_guessed))
+    }
+}
+
+impl Compiled {
+    /// The plan, with each of these kernels timed for the values that steered it in a launch.
+    pub fn plan_for(
+        &self,
+        module: &Module,
+        chip: &ChipSpec,
+        steering: &BTreeMap<OpId, Vec<Vec<i64>>>,
+    ) -> Plan {
+        fn visit(steps: &mut [Step], each: &dyn Fn(usize, &mut Work)) {
+            for step in steps {
+                match &mut step.action {
+                    Action::Compute(work) => each(step.tag.0 as usize, work),
+                    Action::Loop { body, .. } => visit(body, each),
+                    Action::Branch { arms, .. } => arms.iter_mut().for_each(|arm| visit(arm, each)),
+                    Action::Start(..) | Action::Wait(_) => {}
+                }
+            }
+        }
+        let mut plan = self.plan.clone();
+        visit(&mut plan.steps, &|tag, work| {
+            let op = self.ops[tag].op.filter(|_| self.ops[tag].kind == KIND);
+            if let Some((kernel, values)) =
+                op.and_then(|op| module.mosaics.get(&op).zip(steering.get(&op)))
+            {
+                let values = values.iter().cloned().map(Some).collect();
+                *work = Work { kernels: work.kernels, ..work_of(kernel, &values, chip).0 };
+            }
+        });
+        plan
+    }
+}
+
+fn work_of(kernel: &Mosaic, steering: &Steering, chip: &ChipSpec) -> (Work, f64, bool) {
+    let loads = kernel.computations.iter().map(|module| load_of(module, chip)).collect_vec();
+    let walked = walk::walk(kernel, steering, &loads, chip);
+    let Load { mxu_flops, flops, hbm_bytes, .. } = walked.load;
+    let mut work = Work { mxu_flops, hbm_bytes: Bytes(hbm_bytes as u64), ..Work::default() };
+    work.stall_seconds = (walked.seconds - work.seconds(chip)).max(0.0);
+    (work, flops, walked.is_guessed)
+}
+
+/// One stretch of vector arithmetic, whose values stay in registers and VMEM.
+fn load_of(module: &Module, chip: &ChipSpec) -> Load {
+    let (mut load, mut vector) = (Load::default(), Work::default());
+    for op in module[module.main].ops.iter().map(|&op| &module[op]) {
+        let (Some(&operand), &[result]) = (op.operands.first(), &op.results[..]) else { continue };
+        let (input, output) = (&module[operand], &module[result]);
+        let last = |ty: &TensorType| ty.dims.last().copied().unwrap_or(1);
+        let rows = |ty: &TensorType| lanes(ty) / last(ty).max(1).div_ceil(128) as f64;
+        match &op.kind {
+            kind if kind.is_elementwise() => {
+                let (each, transcendentals) = element_ops(kind, input.dtype);
+                vector.vpu_ops += each * lanes(output);
+                vector.transcendentals += transcendentals * lanes(output);
+            }
+            OpKind::DotGeneral(dot) => {
+                let types = [input, &module[op.operands[1]]];
+                let extent = |side: usize, dims: &[usize]| {
+                    dims.iter().map(|&dim| types[side].dims[dim] as f64).product::<f64>()
+                };
+                let shape = [
+                    extent(0, &dot.lhs_batching),
+                    extent(0, &dot.lhs_free(types[0].rank())),
+                    extent(0, &dot.lhs_contracting),
+                    extent(1, &dot.rhs_free(types[1].rank())),
+                ];
+                let matmul = product(shape, types.map(|ty| ty.dtype), dot.precision);
+                load.mxu_flops += matmul.mxu_flops(chip);
+                load.flops += matmul.flops();
+            }
+            OpKind::Reduce { dimensions } => {
+                vector.vpu_ops += lanes(input);
+                if dimensions.contains(&(input.rank().max(1) - 1)) {
+                    vector.shuffles += rows(input);
+                }
+            }
+            OpKind::BroadcastInDim { .. } if input.rank() > 0 && last(input) != last(output) => {
+                vector.shuffles += rows(input);
+            }
+            OpKind::Transpose { .. } | OpKind::Gather(_) => vector.shuffles += lanes(output),
+            OpKind::Composite(_) => vector.transcendentals += lanes(output),
+            _ => {}
+        }
+    }
+    Load { vector_seconds: vector.seconds(chip) / chip.pallas_vector_efficiency, ..load }
+}
+
+/// The elements of the registers that hold a vector. A scalar takes none.
+fn lanes(ty: &TensorType) -> f64 {
+    let padded = ty.dims.iter().rev().zip([128, 8].into_iter().chain(std::iter::repeat(1)));
+    padded.map(|(extent, tile)| extent.next_multiple_of(tile) as f64).product::<f64>()
+}
