@@ -27,7 +27,6 @@ mod executable;
 mod fused;
 mod linalg;
 mod matmul;
-mod mosaic;
 mod ops;
 mod options;
 mod plan;
