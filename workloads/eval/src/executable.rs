@@ -64,6 +64,13 @@ impl Executable {
         Ok(Self { plan, parameters: parameter_tilings, results: result_tilings })
     }
 
+    /// Runs a function of plain arrays, from inside another run.
+    pub(crate) fn apply(&self, arguments: Vec<Tensor>, interrupt: &AtomicBool) -> Result<Vec<Tensor>> {
+        let arguments = arguments.into_iter().map(Some).collect();
+        let (results, _) = Machine::new(&self.plan, &mut crate::NoHost, interrupt).main(arguments)?;
+        Ok(results.into_iter().flatten().collect())
+    }
+
     /// Runs the program on each parameter's shards, in the order of partitions. An argument of which
     /// no other clone lives may be written in place. Setting `interrupt` cancels the run.
     pub fn run(

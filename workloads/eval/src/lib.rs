@@ -27,6 +27,7 @@ mod executable;
 mod fused;
 mod linalg;
 mod matmul;
+mod mosaic;
 mod ops;
 mod options;
 mod plan;

@@ -79,6 +79,8 @@ pub(crate) type ViewChange = Box<dyn Fn(&mut Layout, usize) + Send + Sync>;
 /// What the plan knows of a kernel.
 pub(crate) enum Role {
     Function,
+    /// It runs even if its results are unused.
+    Effect,
     /// It would rather write over its first operand.
     Update,
     /// A dynamic slice, with the dimension of each index.
@@ -170,5 +172,6 @@ impl Op {
     /// Control flow runs even if its results are unused, since timing needs to know what it did.
     fn is_pinned(&self) -> bool {
         matches!(self, Self::While | Self::Case | Self::Send(_) | Self::Recv(_))
+            || matches!(self, Self::Kernel { role: Role::Effect, .. })
     }
 }

@@ -193,17 +193,21 @@ impl<'a> Machine<'a> {
     }
 
     fn check_interrupt(&self) -> Result<()> {
-        if self.interrupt.load(Ordering::Relaxed) {
-            Err(Error::new(ErrorKind::Cancelled, "the program was interrupted"))
-        } else {
-            Ok(())
-        }
+        check_interrupt(self.interrupt)
     }
 
     #[cold]
     fn located(&self, error: Error, step: &Step) -> Error {
         let module = &self.plan.module;
         error.at(|| step.source.map_or_else(|| module.name.clone(), |op| module.describe(op)))
+    }
+}
+
+pub(crate) fn check_interrupt(interrupt: &AtomicBool) -> Result<()> {
+    if interrupt.load(Ordering::Relaxed) {
+        Err(Error::new(ErrorKind::Cancelled, "the program was interrupted"))
+    } else {
+        Ok(())
     }
 }
 

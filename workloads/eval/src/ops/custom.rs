@@ -8,7 +8,8 @@ use super::Lowering;
 use super::sort::Order;
 use crate::error::{Error, Result};
 use crate::fused::{Element, class};
-use crate::plan::{Slot, Slots};
+use crate::mosaic::Prepared;
+use crate::plan::{Kernel, Op as Step, Role, Slot, Slots};
 
 impl Lowering<'_> {
     pub(super) fn custom_call(
@@ -67,10 +68,7 @@ impl Lowering<'_> {
             ("ragged_all_to_all", [_, _, _, _, _, _], [_]) => {
                 smallvec![self.ragged_all_to_all(x, config("replica_groups"))?]
             }
-            // Pallas kernels do not run, so their results are unknown.
-            _ if self.graph.options.shapes_only && call.target == "tpu_custom_call" => {
-                types.iter().map(|ty| self.graph.unknown(ty.clone())).collect()
-            }
+            ("tpu_custom_call", _, _) => self.pallas_kernel(call, x, types)?,
             (target, _, _) => {
                 return Err(Error::unimplemented(format!(
                     "the custom call `{target}` is not supported"
@@ -81,6 +79,27 @@ impl Lowering<'_> {
             return Err(Error::invalid("its results' types do not follow from its operands'"));
         }
         Ok(results)
+    }
+
+    fn pallas_kernel(&mut self, call: &CustomCall, x: &[Slot], types: &[TensorType]) -> Result<Slots> {
+        let Some(kernel) = self.graph.source.and_then(|op| self.module.mosaics.get(&op)) else {
+            return Err(Error::invalid("its Mosaic module cannot be read"));
+        };
+        let options = self.graph.options;
+        if let steering @ [_, ..] = &x[..kernel.steering_operands()] {
+            let run: Kernel = Box::new(|call| {
+                call.observe_steering();
+                Ok(())
+            });
+            self.graph.pinned(Step::Kernel { run, role: Role::Effect }, steering, &[], Vec::new());
+        }
+        let prepared = Prepared::new(kernel.clone(), &call.aliases, types, options)?;
+        let run: Kernel = Box::new(move |call| prepared.run(call));
+        Ok(if call.has_side_effect && types.iter().all(|ty| options.keeps(ty)) {
+            self.graph.pinned(Step::Kernel { run, role: Role::Effect }, x, types, Vec::new())
+        } else {
+            self.graph.pure(Step::Kernel { run, role: Role::Function }, x, types, Vec::new())
+        })
     }
 
     pub(super) fn composite(

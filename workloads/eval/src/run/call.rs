@@ -12,7 +12,24 @@ pub(crate) struct Call<'a, 'plan> {
     pub(super) step: &'a Step,
 }
 
-impl Call<'_, '_> {
+impl<'plan> Call<'_, 'plan> {
+    /// The devices, as lanes.
+    pub(crate) fn grid(&self) -> &'plan [usize] {
+        &self.machine.plan.grid
+    }
+
+    pub(crate) fn interrupt(&self) -> &'plan std::sync::atomic::AtomicBool {
+        self.machine.interrupt
+    }
+
+    /// Notes the first device's operands as those that steer the step's Pallas kernel.
+    pub(crate) fn observe_steering(&mut self) {
+        let values = || self.operands.iter().map(|it| it.lane(&[], 0).integers()).collect();
+        if let Some(op) = self.step.source {
+            self.machine.observed.kernels.entry(op).or_insert_with(values);
+        }
+    }
+
     /// Removes the first operand, so that it can be changed.
     pub(crate) fn take_first(&mut self) -> Tensor {
         self.operands.remove(0)

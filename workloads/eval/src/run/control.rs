@@ -18,6 +18,8 @@ use crate::tensor::Tensor;
 pub struct Observed {
     pub loops: BTreeMap<OpId, Trips>,
     pub branches: BTreeMap<OpId, Branches>,
+    /// The operands that steered a Pallas kernel when it first ran with all of them known.
+    pub kernels: BTreeMap<OpId, Vec<Vec<i64>>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
