@@ -4,7 +4,8 @@ use serde_json::{Map, Value, json};
 use tpusim_core::units::with_unit;
 use tpusim_core::{ChipSpec, Device, DeviceId, Generation, Hardware, Processes, listed_slices};
 use tpusim_interconnect::Topology;
-use tpusim_reports::text::{counted, table};
+use tpusim_models::Model;
+use tpusim_reports::text::{counted, number, table};
 use tpusim_reports::{HardwareRecord, row};
 
 /// The same facts for people and for programs.
@@ -29,12 +30,20 @@ pub fn describe_catalogue() -> Description {
         slices.push(row![format!("{name}-N"), sizes.join(" ")]);
         generations.insert(name.into(), json!({ "slices": names, "figures": figures(chip) }));
     }
+    let mut lines = vec![row!["model", "parameters", "active", "layers"]];
+    let mut models = Map::new();
+    for (name, model) in Model::catalogue() {
+        let (all, active) = (model.parameter_count(), model.active_parameter_count());
+        lines.push(row![name, number(all as f64), number(active as f64), model.layers]);
+        models.insert(name.clone(), json!({ "parameters": all, "active_parameters": active }));
+    }
     let text = format!(
-        "Chips\n{}\nSlices (N counts TensorCores; a shape such as v5p:4x4x12 also names one)\n{}",
+        "Chips\n{}\nSlices (N counts TensorCores; a shape such as v5p:4x4x12 also names one)\n{}\nModels\n{}",
         table("<<>>>>>", &chips),
         table("<<", &slices),
+        table("<>>>", &lines),
     );
-    Description { text, json: json!({ "generations": generations }) }
+    Description { text, json: json!({ "generations": generations, "models": models }) }
 }
 
 pub fn describe_slice(hardware: &Hardware) -> Description {

@@ -2,10 +2,10 @@
 
 use indexmap::IndexMap;
 use tpusim_core::units::parse_count;
-use tpusim_core::{ChipSpec, Fault, Generation, Hardware};
+use tpusim_core::{ChipSpec, Fault, Generation, Hardware, suggest};
 
 use crate::settings::{Setting, Value};
-use crate::{Origin, Problems, Reader};
+use crate::{Origin, Problems, Reader, Settings};
 
 /// The hardware; `None` if the slice is unset or unknown.
 pub fn read_hardware(reader: &mut Reader) -> Option<Hardware> {
@@ -14,7 +14,9 @@ pub fn read_hardware(reader: &mut Reader) -> Option<Hardware> {
     let slices = reader.with("hardware.slices", parse_count).unwrap_or(1);
     let is_twisted = reader.flag("hardware.twisted").unwrap_or(false);
     // Figures are checked even when the slice is unknown, against any generation's.
-    let chip = read_figures(reader, slice.as_ref().map_or(Generation::V5e.spec(), Hardware::chip));
+    let calibrated =
+        read_calibration(reader, slice.as_ref().map_or(Generation::V5e, Hardware::generation));
+    let chip = read_figures(reader, calibrated);
 
     let mut hardware = reader.check("hardware.slices", slice?.with_slices(slices))?;
     if is_twisted {
@@ -23,8 +25,35 @@ pub fn read_hardware(reader: &mut Reader) -> Option<Hardware> {
     reader.check("hardware.devices_per_chip", hardware.with_chip(chip))
 }
 
-fn read_figures(reader: &mut Reader, catalogue: &ChipSpec) -> ChipSpec {
-    let mut chip = catalogue.clone();
+/// The catalogue's figures, with those that a calibration has for the generation.
+fn read_calibration(reader: &mut Reader, generation: Generation) -> ChipSpec {
+    let mut chip = generation.spec().clone();
+    let file = reader.path("hardware.calibration").map(|path| Settings::from_file(&path));
+    let Some(file) = file.and_then(|file| file.map_err(|problems| reader.report(problems)).ok())
+    else {
+        return chip;
+    };
+    let names = || Generation::ALL.iter().map(|known| known.name());
+    for Setting { key, value, origin } in file.entries {
+        let (table, figure) = key.split_once('.').unwrap_or((&key, ""));
+        let outcome = match value {
+            _ if !names().any(|name| name == table) => {
+                Err(format!("`{table}` is no generation; {}", suggest(table, names())))
+            }
+            Value::Table if figure.is_empty() => Ok(()),
+            Value::Text(text) => {
+                let figures =
+                    if table == generation.name() { &mut chip } else { &mut chip.clone() };
+                figures.set(figure, &text).map_err(|error| format!("`{key}`: {error}"))
+            }
+            _ => Err(format!("`{key}` takes one value")),
+        };
+        outcome.unwrap_or_else(|message| reader.report(Problems::at(origin, message)));
+    }
+    chip
+}
+
+fn read_figures(reader: &mut Reader, mut chip: ChipSpec) -> ChipSpec {
     let names = || ChipSpec::FIGURES.iter().map(|figure| figure.0);
     for Setting { key, .. } in reader.unread("hardware") {
         let Some(name) = key.strip_prefix("hardware.") else { continue };

@@ -1,9 +1,9 @@
 //! The `[hosts]` table, and how `describe` shows a slice starting.
 
 use serde_json::json;
-use tpusim_core::{Fault, Hardware, Machine};
-use tpusim_reports::row;
+use tpusim_core::{Fault, Hardware, Machine, Placement};
 use tpusim_reports::text::{bytes, counted, seconds, table};
+use tpusim_reports::{Record, row};
 use tpusim_runtime::hosts::{Boot, Cluster, HostSettings, Span};
 
 use crate::{Description, Problems, Reader};
@@ -14,6 +14,30 @@ pub fn read_hosts(reader: &mut Reader) -> HostSettings {
         reader.with(&format!("hosts.{key}"), |text| hosts.set(key, text));
     }
     hosts
+}
+
+/// Hosts that have started their chips, and wait for a program.
+pub(crate) struct Started(Cluster);
+
+impl Started {
+    pub fn new(hosts: &HostSettings, machine: &mut Machine) -> Result<Self, Problems> {
+        let mut cluster = Cluster::new(machine.hardware(), hosts.clone());
+        cluster.start(machine).map_err(Problems::new)?;
+        Ok(Self(cluster))
+    }
+
+    /// Gives them a program of `ops` ops, and records how long the whole start-up took.
+    pub fn report(
+        mut self,
+        machine: &mut Machine,
+        placement: &Placement,
+        ops: usize,
+        record: &mut Record,
+    ) -> Result<(), Problems> {
+        self.0.compile(machine, placement, ops).map_err(Problems::new)?;
+        self.0.report(record);
+        Ok(())
+    }
 }
 
 /// A slice that has not started yet.

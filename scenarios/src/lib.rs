@@ -4,27 +4,43 @@
 //! run record. Whatever is wrong on the way is a [`Problems`].
 
 mod benchmark;
+mod calibrate;
 mod describe;
 mod exec;
+mod fleet;
 mod hardware;
 mod hosts;
+mod interrupt;
+mod mesh;
+mod model;
+mod parallel;
+mod plan;
 mod problem;
 mod program;
+mod random;
 mod reader;
+mod reliability;
 mod reporting;
 mod scenario;
+mod schema;
+mod serving;
 mod settings;
 mod sweep;
 mod table;
+mod training;
 
+pub use calibrate::{Calibration, calibrate};
 pub use describe::{Description, describe_catalogue, describe_slice};
 pub use exec::{Ended, Exec};
 pub use hardware::{read_faults, read_hardware};
 pub use hosts::{Startup, read_hosts};
+pub use interrupt::uninterrupted;
+pub use plan::{Planned, plan};
 pub use problem::{Origin, Problems};
 pub use program::is_program;
 pub use reader::Reader;
 pub use reporting::{Compare, Compared, Report, is_same_file};
 pub use scenario::{Machines, Scenario};
+pub use schema::scenario_schema;
 pub use settings::{Setting, Settings, Value};
-pub use sweep::{MAX_ROWS, Outcome, SweepTable, sweep};
+pub use sweep::{MAX_ROWS, Outcome, SweepCsv, SweepOptions, SweepTable, run_batch, sweep};

@@ -1,19 +1,20 @@
 //! The `tpusim` command. It exits with 0 when done, 1 when a gate fails or a workload does not
 //! fit, and 2 on bad input.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 use tpusim::{
-    Ended, Exec, Machines, Origin, Problems, Reader, Scenario, Settings, Startup, SweepTable, Value,
+    Calibration, Ended, Exec, Machines, Origin, Planned, Problems, Reader, Scenario, Settings,
+    Startup, SweepCsv, SweepOptions, SweepTable, Value,
 };
 use tpusim_core::Fault;
 
 /// What `tpusim run` runs when it is given no file.
-const BUILT_IN_EXAMPLE: &str = include_str!("../examples/all-reduce.toml");
+const BUILT_IN_EXAMPLE: &str = include_str!("../examples/train-llama.toml");
 
 /// Simulates and emulates Google TPU slices. With no command, runs the built-in example.
 #[derive(Parser)]
@@ -37,7 +38,16 @@ enum Command {
     Compare(tpusim::Compare),
     /// Writes run records as HTML, Markdown or a trace
     Report(tpusim::Report),
-    /// Lists the generations and their slices, or one slice's chips, hosts, links and devices
+    /// Searches what a scenario's [search] table leaves open, for the cheapest or fastest way
+    Plan(Plan),
+    /// Fits the model's constants to a CSV file's measured.* columns
+    Calibrate(Calibrate),
+    /// Runs the rows that a Ray task is given on standard input
+    #[command(hide = true)]
+    Batch,
+    /// Prints the JSON Schema of scenario files
+    Schema,
+    /// Lists the generations, their slices and the models, or one slice's chips, hosts, links and devices
     Describe(Describe),
 }
 
@@ -46,9 +56,22 @@ struct Shared {
     /// Sets any scenario key, such as hardware.slice=v5p-128; an empty value unsets it
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// Uses the constants that `tpusim calibrate` wrote to this file
+    #[arg(long, value_name = "FILE")]
+    calibration: Option<PathBuf>,
     /// Prints the result as JSON, and nothing else
     #[arg(long)]
     json: bool,
+}
+
+impl Shared {
+    /// Every `--set`, with `--calibration` as one more.
+    fn assignments(&self) -> Vec<String> {
+        let quoted = |path: &PathBuf| toml::Value::from(path.display().to_string());
+        let calibration =
+            self.calibration.iter().map(|path| format!("hardware.calibration={}", quoted(path)));
+        self.set.iter().cloned().chain(calibration).collect()
+    }
 }
 
 #[derive(Args, Default)]
@@ -86,6 +109,43 @@ struct Sweep {
     /// Writes the run records to this folder, as 1.json, 2.json and so on
     #[arg(long, value_name = "FOLDER")]
     record: Option<PathBuf>,
+    /// Prints the results as CSV, and nothing else
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    /// Notes each finished row in this file, and does not run again those that it has
+    #[arg(long, value_name = "FILE")]
+    resume: Option<PathBuf>,
+    /// Runs the rows on the Ray cluster at this address, such as auto or HOST:6379
+    #[arg(long, value_name = "ADDRESS")]
+    ray: Option<String>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Args)]
+struct Plan {
+    /// A [training] or [serving] scenario with a [search] table
+    file: PathBuf,
+    /// Writes the winner to this file, as a scenario
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Writes the winner's run record, with the frontier, to this file
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Args)]
+struct Calibrate {
+    /// A CSV file with one scenario a row, and columns such as measured.step_seconds
+    file: PathBuf,
+    /// Writes the constants to this file, for --calibration
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Fits only these constants [default: all that the rows depend on]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    fit: Vec<String>,
     #[command(flatten)]
     shared: Shared,
 }
@@ -115,10 +175,16 @@ fn main() -> ExitCode {
         Command::Sweep(arguments) => sweep(arguments),
         Command::Compare(arguments) => compare(arguments),
         Command::Report(report) => report.run().and_then(|it| print(&it)).map(|()| 0.into()),
+        Command::Plan(arguments) => plan(arguments),
+        Command::Calibrate(arguments) => calibrate(arguments),
+        Command::Batch => batch(),
+        Command::Schema => {
+            print(&format!("{:#}\n", tpusim::scenario_schema())).map(|()| ExitCode::SUCCESS)
+        }
         Command::Describe(arguments) => describe(arguments),
     };
     result.unwrap_or_else(|problems| {
-        problems.to_string().lines().for_each(|line| eprintln!("error: {line}"));
+        problems.to_string().lines().for_each(|line| tell(&format!("error: {line}\n")));
         ExitCode::from(2)
     })
 }
@@ -136,7 +202,7 @@ fn run(Run { file, slice, fault, record: record_path, shared }: Run) -> Result<E
     if let Some(slice) = slice {
         settings.set("hardware.slice", Value::Text(slice), Origin::Option("--slice"));
     }
-    settings.assign(&shared.set)?;
+    settings.assign(&shared.assignments())?;
     let mut scenario = Scenario::read(&settings)?;
     scenario.faults.extend(fault.into_iter().map(|fault| (Origin::Option("--fault"), fault)));
     let record = scenario.run(&mut Machines::default())?;
@@ -147,7 +213,7 @@ fn run(Run { file, slice, fault, record: record_path, shared }: Run) -> Result<E
 }
 
 fn exec(ExecArguments { exec, record: path, shared }: ExecArguments) -> Result<ExitCode, Problems> {
-    if let Some(answer) = exec.answer(&shared.set)? {
+    if let Some(answer) = exec.answer(&shared.assignments())? {
         return print(&answer).map(|()| ExitCode::SUCCESS);
     }
     // The command may run for hours, so find out now whether its record can be kept.
@@ -159,17 +225,17 @@ fn exec(ExecArguments { exec, record: path, shared }: ExecArguments) -> Result<E
             format!("there is no folder {}", folder.display()),
         ));
     }
-    let Ended { status, record, used_tpu } = exec.run(&shared.set, shared.json)?;
+    let Ended { status, record, used_tpu } = exec.run(&shared.assignments(), shared.json)?;
     let stored = path.map_or(Ok(()), |path| store(&record, &path, None));
     if shared.json {
         print(&record.to_json())?;
     }
     if !used_tpu {
-        eprintln!(
-            "tpusim: the command never used the TPU: it did not start JAX, or chose another backend"
+        tell(
+            "tpusim: the command never used the TPU: it did not start JAX, or chose another backend\n",
         );
     } else if !shared.json {
-        eprint!("\n{}", record.summary());
+        tell(&format!("\n{}", record.summary()));
     }
     stored.and(exec.store_measurements(&record))?;
     if let Some(signal) = status.signal() {
@@ -178,16 +244,25 @@ fn exec(ExecArguments { exec, record: path, shared }: ExecArguments) -> Result<E
     Ok(ExitCode::from(status.code().unwrap_or(1) as u8))
 }
 
-fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Problems> {
+fn sweep(
+    Sweep { file, record: folder, csv, resume, ray, shared }: Sweep,
+) -> Result<ExitCode, Problems> {
     let (mut table, mut rows, mut failed) = (SweepTable::default(), 0u64, 0u64);
     let mut first_failure = None;
-    tpusim::sweep(&file, &shared.set, |outcome| {
+    let mut sheet = SweepCsv::default();
+    let options = SweepOptions {
+        assignments: &shared.assignments(),
+        resume: resume.as_deref(),
+        ray: ray.as_deref(),
+        shows_progress: !(shared.json && std::io::stdout().is_terminal()),
+    };
+    tpusim::sweep(&file, &options, |outcome| {
         rows += 1;
         if let Err(problems) = &outcome.result {
             failed += 1;
             first_failure.get_or_insert_with(|| problems.clone());
         }
-        if let (Some(folder), Ok(record)) = (&folder, &outcome.result) {
+        if let (Some(folder), Ok(record), true) = (&folder, &outcome.result, outcome.was_run) {
             let made = std::fs::create_dir_all(folder);
             made.map_err(|error| Problems::at(Origin::File(folder.as_path().into()), error))?;
             store(record, &folder.join(format!("{rows}.json")), Some(&file))?;
@@ -195,11 +270,15 @@ fn sweep(Sweep { file, record: folder, shared }: Sweep) -> Result<ExitCode, Prob
         if shared.json {
             return print(&(outcome.to_json() + "\n"));
         }
-        table.add(&outcome);
+        if csv {
+            sheet.add(&outcome)
+        } else {
+            table.add(&outcome)
+        }
         Ok(())
     })?;
     if !shared.json {
-        print(&table.finish())?;
+        print(&if csv { sheet.finish() } else { table.finish() })?;
     }
     match (rows, first_failure) {
         (0, _) => Err(Problems::at(Origin::File(file.into()), "has a header but no rows")),
@@ -220,16 +299,52 @@ fn compare(arguments: tpusim::Compare) -> Result<ExitCode, Problems> {
     verdict.map(|passed| ExitCode::from(u8::from(!passed)))
 }
 
+fn batch() -> Result<ExitCode, Problems> {
+    let line = std::io::read_to_string(std::io::stdin()).map_err(Problems::new)?;
+    print(&tpusim::run_batch(&line)?).map(|()| ExitCode::SUCCESS)
+}
+
+fn plan(Plan { file, output, record: record_path, shared }: Plan) -> Result<ExitCode, Problems> {
+    let mut settings = Settings::from_file(&file)?;
+    settings.assign(&shared.assignments())?;
+    let Planned { report, winner } = tpusim::plan(&settings)?;
+    let stored = winner.as_ref().map_or(Ok(()), |(scenario, record)| {
+        output.map_or(Ok(()), |path| write_output(scenario, &path, &file))?;
+        record_path.map_or(Ok(()), |path| store(record, &path, Some(&file)))
+    });
+    print(&if shared.json { format!("{:#}\n", report.json) } else { report.text })?;
+    stored.map(|()| ExitCode::from(u8::from(winner.is_none())))
+}
+
+fn calibrate(Calibrate { file, output, fit, shared }: Calibrate) -> Result<ExitCode, Problems> {
+    let Calibration { toml, report } = tpusim::calibrate(&file, &shared.assignments(), &fit)?;
+    let stored = output.map_or(Ok(()), |path| write_output(&toml, &path, &file));
+    print(&if shared.json { format!("{:#}\n", report.json) } else { report.text })?;
+    stored.map(|()| ExitCode::SUCCESS)
+}
+
+/// Writes what `--output` asks for, but never over the file that it was made from.
+fn write_output(text: &str, path: &Path, input: &Path) -> Result<(), Problems> {
+    if path.canonicalize().is_ok_and(|path| Some(path) == input.canonicalize().ok()) {
+        return Err(Problems::at(
+            Origin::Option("--output"),
+            "this would overwrite the input file",
+        ));
+    }
+    let written = tpusim_reports::write_atomically(path, text.as_bytes());
+    written.map_err(|error| Problems::at(Origin::File(path.into()), error))
+}
+
 fn describe(arguments: Describe) -> Result<ExitCode, Problems> {
     let Describe { slice, boot, fault, topology_proto, shared } = arguments;
-    let description = if slice.is_none() && shared.set.is_empty() {
+    let description = if slice.is_none() && shared.assignments().is_empty() {
         tpusim::describe_catalogue()
     } else {
         let mut settings = Settings::default();
         if let Some(slice) = slice {
             settings.set("hardware.slice", Value::Text(slice), Origin::Nowhere);
         }
-        settings.assign(&shared.set)?;
+        settings.assign(&shared.assignments())?;
         let mut reader = Reader::new(&settings);
         let (hardware, hosts) =
             (tpusim::read_hardware(&mut reader), tpusim::read_hosts(&mut reader));
@@ -258,7 +373,7 @@ fn store(
             "this would overwrite the input file",
         ));
     }
-    record.write(path).map_err(Problems::new)
+    tpusim::uninterrupted(path, || record.write(path)).map_err(Problems::new)
 }
 
 /// Writes to stdout. A reader that has gone away, as `head` does, ends the command quietly.
@@ -267,4 +382,9 @@ fn print(text: &str) -> Result<(), Problems> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
         result => result.map_err(|error| Problems::new(format!("cannot print: {error}"))),
     }
+}
+
+/// Writes to stderr. If that is closed or full, the exit status must still be the true one.
+fn tell(text: &str) {
+    let _ = std::io::stderr().write_all(text.as_bytes());
 }

@@ -51,6 +51,10 @@ impl Problems {
         self.0.extend(other.0);
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_full(&self) -> bool {
         self.0.len() > Self::LISTED
     }

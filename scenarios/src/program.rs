@@ -1,6 +1,6 @@
 //! `[program]`: a file of HLO or StableHLO, compiled and timed without running its arithmetic.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -40,7 +40,8 @@ impl Program {
         let target = Target::new(machine.hardware());
         let (mut compiled, dump) =
             compile_group([&self.module], &target, self.dump_after).remove(0);
-        dump.iter().for_each(|text| eprint!("{text}"));
+        // A reader such as `head` may go away before the dump ends.
+        let _ = dump.iter().try_for_each(|text| std::io::stderr().write_all(text.as_bytes()));
         self.trips.iter().for_each(|&trips| compiled.assume_trips(trips));
         let devices = self.module.partition_count * self.module.replica_count;
         time_program(&self.module, &compiled, &Placement::first(devices as u32), machine, record)?;
@@ -101,14 +102,15 @@ fn accuracy(generation: Generation) -> &'static str {
 
 /// Whether a file holds a program rather than a scenario.
 pub fn is_program(path: &Path) -> bool {
-    let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+    let ends_in = |name: &&str| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(name));
     let looks_like_one = |bytes: Vec<u8>| match str::from_utf8(&bytes) {
         Ok(text) => {
             HloModule::recognizes(text) || text.contains("func.func") || text.contains("module @")
         }
         Err(_) => true,
     };
-    !is_toml && path.is_file() && contents(path).map_or(true, looks_like_one)
+    ["gz", "hlo", "mlir", "mlirbc"].iter().any(ends_in)
+        || (!ends_in(&"toml") && path.is_file() && contents(path).map_or(true, looks_like_one))
 }
 
 fn load(path: &Path, hardware: Option<&Hardware>) -> Result<Module, String> {
@@ -125,16 +127,19 @@ fn load(path: &Path, hardware: Option<&Hardware>) -> Result<Module, String> {
 }
 
 fn contents(path: &Path) -> std::io::Result<Vec<u8>> {
-    if path.metadata()?.len() > MAX_PROGRAM_BYTES as u64 {
-        return Err(std::io::Error::other("the program is past a limit: it is more than 1 GiB"));
-    }
+    let check_size = |size: u64| match size > MAX_PROGRAM_BYTES as u64 {
+        true => Err(std::io::Error::other("the program is past a limit: it is more than 1 GiB")),
+        false => Ok(()),
+    };
+    check_size(path.metadata()?.len())?;
     let bytes = std::fs::read(path)?;
     if !bytes.starts_with(GZIP) {
         return Ok(bytes);
     }
+    // Measured first, so that a file past the limit is refused without the memory to hold it.
+    let unpacking = || MultiGzDecoder::new(&bytes[..]).take(MAX_PROGRAM_BYTES as u64 + 1);
+    check_size(std::io::copy(&mut unpacking(), &mut std::io::sink())?)?;
     let mut unpacked = Vec::new();
-    MultiGzDecoder::new(&bytes[..])
-        .take(MAX_PROGRAM_BYTES as u64 + 1)
-        .read_to_end(&mut unpacked)?;
+    unpacking().read_to_end(&mut unpacked)?;
     Ok(unpacked)
 }

@@ -5,12 +5,15 @@
 //! supply the suggestion. So there is no separate list of keys to keep true.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use tpusim_core::{closest, suggest};
+use tpusim_core::units::{parse_count, parse_number};
+use tpusim_core::{SimTime, closest, suggest};
 
 use crate::problem::{Origin, Problems};
+use crate::schema::Kind;
 use crate::settings::{Setting, Settings, Value};
 
 pub struct Reader<'a> {
@@ -19,12 +22,30 @@ pub struct Reader<'a> {
     /// The keys and tables that were asked for.
     known: Vec<String>,
     problems: Problems,
+    /// For the schema: each key whose value was asked for, and what it takes.
+    kinds: Option<Vec<(String, Option<Kind>)>>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(settings: &'a Settings) -> Self {
         let is_read = vec![false; settings.entries.len()];
-        Self { settings, is_read, known: Vec::new(), problems: Problems::default() }
+        Self { settings, is_read, known: Vec::new(), problems: Problems::default(), kinds: None }
+    }
+
+    pub(crate) fn noting_kinds(settings: &'a Settings) -> Self {
+        Self { kinds: Some(Vec::new()), ..Self::new(settings) }
+    }
+
+    pub(crate) fn into_kinds(self) -> Vec<(String, Option<Kind>)> {
+        self.kinds.unwrap_or_default()
+    }
+
+    /// Says what the key that was last asked for takes, and passes its value on.
+    fn of_kind<T>(&mut self, kind: impl FnOnce() -> Kind, value: T) -> T {
+        if let Some(last) = self.kinds.as_mut().and_then(|kinds| kinds.last_mut()) {
+            last.1 = Some(kind());
+        }
+        value
     }
 
     /// The value of `key` as `parse` reads it; `None` if it is unset or bad.
@@ -42,23 +63,52 @@ impl<'a> Reader<'a> {
         self.with(key, str::parse)
     }
 
+    /// A whole number from 1 to `limit`.
+    pub fn count(&mut self, key: &str, limit: usize) -> Option<usize> {
+        self.with(key, |text| match parse_count(text).map_err(|error| error.to_string())? {
+            count if (1..=limit as u64).contains(&count) => Ok(count as usize),
+            _ => Err(format!("`{text}` is not from 1 to the limit of {limit}")),
+        })
+    }
+
+    pub fn number(&mut self, key: &str, range: RangeInclusive<f64>) -> Option<f64> {
+        self.with(key, |text| match parse_number(text).map_err(|error| error.to_string())? {
+            number if range.contains(&number) => Ok(number),
+            _ => Err(format!("`{text}` is not from {} to {}", range.start(), range.end())),
+        })
+    }
+
+    pub fn seconds(&mut self, key: &str) -> Option<f64> {
+        self.get(key).map(SimTime::seconds)
+    }
+
+    pub fn positive_seconds(&mut self, key: &str) -> Option<f64> {
+        let seconds = self.seconds(key)?;
+        self.check(key, if seconds > 0.0 { Ok(seconds) } else { Err("must be above 0") })
+    }
+
     pub fn flag(&mut self, key: &str) -> Option<bool> {
-        self.with(key, |text| match text.to_lowercase().as_str() {
+        let flag = self.with(key, |text| match text.to_lowercase().as_str() {
             "true" | "yes" | "1" => Ok(true),
             "false" | "no" | "0" => Ok(false),
             _ => Err(format!("`{text}` is neither true nor false")),
-        })
+        });
+        self.of_kind(|| Kind::Flag, flag)
     }
 
     /// One of some names, in any letter case, with `-` or `_` between words.
     pub fn choice<T: Clone>(&mut self, key: &str, options: &[(&str, T)]) -> Option<T> {
         let plain = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
-        self.with(key, |text| match options.iter().find(|(name, _)| plain(name) == plain(text)) {
-            Some((_, value)) => Ok(value.clone()),
-            None => {
-                Err(format!("`{text}` is unknown; {}", suggest(text, options.iter().map(|o| o.0))))
+        let chosen = self.with(key, |text| {
+            match options.iter().find(|(name, _)| plain(name) == plain(text)) {
+                Some((_, value)) => Ok(value.clone()),
+                None => Err(format!(
+                    "`{text}` is unknown; {}",
+                    suggest(text, options.iter().map(|o| o.0))
+                )),
             }
-        })
+        });
+        self.of_kind(|| Kind::Choice(options.iter().map(|it| it.0.to_owned()).collect()), chosen)
     }
 
     /// The items of a list, each as `parse` reads it.
@@ -67,7 +117,8 @@ impl<'a> Reader<'a> {
         key: &str,
         parse: impl FnMut(&str) -> Result<T, E>,
     ) -> Option<Vec<T>> {
-        let words = self.setting(key)?.value.words();
+        let setting = self.setting(key);
+        let words = self.of_kind(|| Kind::List, setting)?.value.words();
         self.check(key, words.into_iter().map(parse).collect::<Result<_, _>>())
     }
 
@@ -109,6 +160,11 @@ impl<'a> Reader<'a> {
 
     pub fn problem(&mut self, key: &str, message: impl Display) {
         self.problems.add(self.origin_of(key), format!("`{key}`: {message}"));
+    }
+
+    /// How many problems there are so far: a reader compares two counts to tell if it found one.
+    pub fn problem_count(&self) -> usize {
+        self.problems.count()
     }
 
     /// Adds problems that have their own places, such as those of another file.
@@ -182,6 +238,7 @@ impl<'a> Reader<'a> {
 
     fn setting(&mut self, key: &str) -> Option<&'a Setting> {
         self.known.push(key.to_owned());
+        self.kinds.iter_mut().for_each(|kinds| kinds.push((key.to_owned(), None)));
         let index = self.settings.entries.iter().position(|setting| setting.key == key)?;
         self.is_read[index] = true;
         Some(&self.settings.entries[index])

@@ -133,7 +133,8 @@ impl Report {
                 return Err(refuse(format!("the name must end in {known}")));
             }
         };
-        write_atomically(path, &contents).map_err(|error| refuse(error.to_string()))?;
+        let written = crate::uninterrupted(path, || write_atomically(path, &contents));
+        written.map_err(|error| refuse(error.to_string()))?;
         Ok(String::new())
     }
 }

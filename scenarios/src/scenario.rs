@@ -1,10 +1,15 @@
 //! A scenario that has been checked, and running it.
 
 use tpusim_core::{Fault, Hardware, Machine};
+use tpusim_models::Model;
 use tpusim_reports::Record;
 
 use crate::benchmark::Benchmark;
+use crate::fleet::Fleet;
 use crate::program::Program;
+use crate::reliability::Reliability;
+use crate::serving::Serving;
+use crate::training::Training;
 use crate::{Origin, Problems, Reader, Settings, read_faults, read_hardware};
 
 /// Hardware, faults, and one workload.
@@ -24,15 +29,26 @@ pub struct Scenario {
     workload: Workload,
 }
 
-enum Workload {
+pub(crate) enum Workload {
     Benchmark(Benchmark),
     Program(Box<Program>),
+    Training(Box<Training>, Option<Box<Reliability>>),
+    Fleet(Fleet),
+    Serving(Box<Serving>),
 }
 
 /// Reads a workload's table. Without the hardware it checks what it can, and gives `None`.
 type ReadWorkload = fn(&mut Reader, Option<&Hardware>) -> Option<Workload>;
 
 const WORKLOADS: &[(&str, ReadWorkload)] = &[
+    ("training", |reader, hardware| {
+        let reliability = reader.has("reliability").then(|| Reliability::read(reader).into());
+        Some(Workload::Training(Training::read(reader, hardware)?.into(), reliability))
+    }),
+    ("serving", |reader, hardware| {
+        Some(Workload::Serving(Serving::read(reader, hardware)?.into()))
+    }),
+    ("fleet", |reader, hardware| Fleet::read(reader, hardware).map(Workload::Fleet)),
     ("benchmark", |reader, hardware| Benchmark::read(reader, hardware).map(Workload::Benchmark)),
     ("program", |reader, hardware| {
         Some(Workload::Program(Program::read(reader, hardware)?.into()))
@@ -42,6 +58,12 @@ const WORKLOADS: &[(&str, ReadWorkload)] = &[
 impl Scenario {
     /// Checks `settings`, and reports all their problems at once.
     pub fn read(settings: &Settings) -> Result<Self, Problems> {
+        if settings.entries.iter().any(|setting| setting.is_in("search")) {
+            // That table is for `tpusim plan`; the rest is a scenario as it stands.
+            let mut rest = settings.clone();
+            rest.take_table("search");
+            return Self::read(&rest);
+        }
         let mut reader = Reader::new(settings);
         let hardware = read_hardware(&mut reader);
         let faults = read_faults(&mut reader);
@@ -59,13 +81,39 @@ impl Scenario {
     }
 
     pub fn run(&self, machines: &mut Machines) -> Result<Record, Problems> {
-        let machine = machines.fresh(&self.hardware);
-        let mut record = Record::new(&self.hardware);
+        self.run_on(&self.hardware, machines)
+    }
+
+    /// The model of a training or a serving scenario.
+    pub(crate) fn model(&self) -> Option<&Model> {
+        match &self.workload {
+            Workload::Training(training, _) => Some(&training.model),
+            Workload::Serving(serving) => Some(&serving.model),
+            _ => None,
+        }
+    }
+
+    /// On the same slices with other figures.
+    pub(crate) fn run_on(
+        &self,
+        hardware: &Hardware,
+        machines: &mut Machines,
+    ) -> Result<Record, Problems> {
+        let machine = machines.fresh(hardware);
+        let mut record = Record::new(hardware);
         for (origin, fault) in &self.faults {
             machine.inject(*fault).map_err(|error| Problems::at(origin.clone(), error))?;
             record.faults.push(fault.to_string());
         }
         match &self.workload {
+            Workload::Training(training, reliability) => {
+                training.run(machine, &mut record)?;
+                if let Some(reliability) = reliability {
+                    reliability.run(training, hardware, machines, &mut record)?;
+                }
+            }
+            Workload::Fleet(fleet) => fleet.run(hardware, &mut record)?,
+            Workload::Serving(serving) => serving.run(machine, &mut record)?,
             Workload::Program(program) => program.run(machine, &mut record)?,
             Workload::Benchmark(benchmark) => benchmark.run(machine, &self.faults, &mut record)?,
         }
@@ -73,7 +121,7 @@ impl Scenario {
     }
 }
 
-fn read_workload(reader: &mut Reader, hardware: Option<&Hardware>) -> Option<Workload> {
+pub(crate) fn read_workload(reader: &mut Reader, hardware: Option<&Hardware>) -> Option<Workload> {
     let present: Vec<_> = WORKLOADS.iter().filter(|(table, _)| reader.has(table)).collect();
     if let [(_, read)] = present[..] {
         return read(reader, hardware);

@@ -11,6 +11,16 @@ use toml::de::{DeTable, DeValue};
 
 use crate::problem::{Origin, Problems, read_text};
 
+/// The keys whose values are files.
+pub(crate) const PATHS: [&str; 6] = [
+    "hardware.calibration",
+    "model.config",
+    "serving.trace",
+    "fleet.jobs",
+    "program.file",
+    "benchmark.flows",
+];
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub(crate) entries: Vec<Setting>,
@@ -100,6 +110,36 @@ impl Settings {
             }
         }
         problems.into_result()
+    }
+
+    /// The settings as a file that reads the same from any folder.
+    pub(crate) fn to_toml(&self) -> String {
+        let typed = |text: &String| {
+            let is_plain =
+                |value: &toml::Value| value.is_integer() || value.is_float() || value.is_bool();
+            text.parse().ok().filter(is_plain).unwrap_or_else(|| toml::Value::from(text.as_str()))
+        };
+        let mut file = toml::Table::new();
+        for Setting { key, value, origin } in &self.entries {
+            let mut path: Vec<_> = key.split('.').collect();
+            let name = if *value == Value::Table { None } else { path.pop() };
+            let table = path.into_iter().fold(&mut file, |table, name| {
+                let entry = table.entry(name).or_insert_with(|| toml::Table::new().into());
+                entry.as_table_mut().expect("the settings were read, so this is a table")
+            });
+            table.extend(name.map(|name| {
+                let value = match value {
+                    Value::Text(text) if PATHS.contains(&key.as_str()) => {
+                        let path = origin.resolve(text);
+                        std::path::absolute(&path).unwrap_or(path).display().to_string().into()
+                    }
+                    Value::Text(text) => typed(text),
+                    list => list.words().into(),
+                };
+                (name.to_owned(), value)
+            }));
+        }
+        file.to_string()
     }
 
     /// Removes `table` and the keys in it, and returns them.

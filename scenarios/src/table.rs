@@ -69,6 +69,32 @@ impl<'a> Table<'a> {
         self.columns.iter().position(|column| column.eq_ignore_ascii_case(name))
     }
 
+    /// The place of each of `names` among the columns.
+    pub fn required<const N: usize>(&self, names: [&str; N]) -> Result<[usize; N], Problems> {
+        let Some(missing) = names.iter().find(|name| self.column(name).is_none()) else {
+            return Ok(names.map(|name| self.column(name).unwrap_or_default()));
+        };
+        let message = format!("there is no column `{missing}`; it needs {}", names.join(", "));
+        Err(Problems::at(self.origin(), message))
+    }
+
+    /// Every row as `parse` reads it, of which there must be one; or the rows' problems.
+    pub fn parse_rows<T>(
+        &mut self,
+        mut parse: impl FnMut(&Row) -> Result<T, String>,
+    ) -> Result<Vec<T>, Problems> {
+        let (mut items, mut problems) = (Vec::new(), Problems::default());
+        while let Some(row) = self.next_row().filter(|_| !problems.is_full()) {
+            match row.and_then(&mut parse) {
+                Ok(item) => items.push(item),
+                Err(problem) => problems.add(self.origin(), problem),
+            }
+        }
+        problems.into_result()?;
+        let empty = || Problems::at(Origin::File(self.path.clone()), "has a header but no rows");
+        if items.is_empty() { Err(empty()) } else { Ok(items) }
+    }
+
     /// The place of the latest row.
     pub fn origin(&self) -> Origin {
         Origin::Line(Arc::clone(&self.path), self.line)

@@ -13,15 +13,19 @@ use crate::{Origin, Problems, Settings};
 /// The names that a line of results has for itself.
 const RESERVED: [&str; 4] = ["metrics", "error", "measured", "relative_error"];
 
-pub(super) struct Trial {
+pub(crate) struct Trial {
     pub labels: Vec<(String, String)>,
     pub measured: Vec<(String, f64)>,
     pub settings: Result<Settings, Problems>,
 }
 
-type Trials<'a> = Box<dyn Iterator<Item = Trial> + Send + 'a>;
+pub(crate) struct Trials<'a> {
+    pub trials: Box<dyn Iterator<Item = Trial> + Send + 'a>,
+    /// For a CSV file, that of the lines with something on them, less the header.
+    pub count: usize,
+}
 
-pub(super) fn read<'a>(
+pub(crate) fn read<'a>(
     text: &'a str,
     path: &Path,
     assignments: &'a [String],
@@ -42,7 +46,7 @@ pub(super) fn read<'a>(
         let problem = "the first row must name scenario keys, such as hardware.slice,benchmark.op";
         return Err(Problems::at(table.origin(), problem));
     }
-    Ok(Box::new(std::iter::from_fn(move || {
+    let trials = Box::new(std::iter::from_fn(move || {
         let row = table.next_row()?.cloned();
         Some(match row {
             Ok(row) => trial(&columns, &row, table.origin(), assignments),
@@ -51,7 +55,8 @@ pub(super) fn read<'a>(
                 Trial { settings, ..trial(&columns, table.latest_row(), table.origin(), &[]) }
             }
         })
-    })))
+    }));
+    Ok(Trials { trials, count: text.lines().filter(|line| !line.trim().is_empty()).count() - 1 })
 }
 
 fn trial(columns: &[String], row: &Row, origin: Origin, assignments: &[String]) -> Trial {
@@ -106,7 +111,7 @@ fn grid(mut base: Settings) -> Result<Trials<'static>, Problems> {
             format!("needs a [sweep] table of lists, {example}, with at most {MAX_ROWS} points");
         return Err(Problems::at(base.origin, problem));
     }
-    Ok(Box::new((0..points).map(move |point| {
+    let trials = Box::new((0..points).map(move |point| {
         let (mut settings, mut labels, mut run) = (base.clone(), Vec::new(), points);
         for (key, values, origin) in &axes {
             run /= values.len();
@@ -115,5 +120,6 @@ fn grid(mut base: Settings) -> Result<Trials<'static>, Problems> {
             labels.push((key.clone(), text.clone()));
         }
         Trial { labels, measured: Vec::new(), settings: Ok(settings) }
-    })))
+    }));
+    Ok(Trials { trials, count: points })
 }

@@ -1,0 +1,176 @@
+//! `[training]`: a model's training step, compiled and timed, and what a whole run of them costs.
+
+mod maxtext;
+mod read;
+mod report;
+
+use tpusim_compiler::{Compiled, Target, compile};
+use tpusim_core::{Action, ChipSpec, Hardware, Machine, Placement};
+use tpusim_ir::Module;
+use tpusim_models::{Model, Parallelism, Recipe};
+use tpusim_runtime::hosts::HostSettings;
+
+pub(crate) use self::read::REMATS;
+pub(crate) use self::report::report_cost;
+use crate::Problems;
+use crate::mesh::place;
+
+#[derive(Clone)]
+pub(crate) struct Training {
+    pub model: Model,
+    /// Its mesh is that of one slice, and 0 microbatches or a block of 0 stand for the default.
+    pub recipe: Recipe,
+    /// The index of the mesh axis that further slices extend.
+    pub across: usize,
+    /// Of the whole run.
+    pub tokens: Option<f64>,
+    pub hosts: HostSettings,
+    /// Of the model, which a search asks for again and again.
+    parameters: u64,
+    flops_per_token: f64,
+}
+
+/// A step that is ready to launch.
+pub(crate) struct Step {
+    pub module: Module,
+    pub compiled: Compiled,
+    /// How often the offloaded stacks are filled.
+    trips: f64,
+}
+
+impl Training {
+    /// The recipe over all slices, with its defaults filled in.
+    pub fn recipe_on(&self, hardware: &Hardware) -> Recipe {
+        let mut recipe = self.recipe.clone();
+        let mut sizes = recipe.mesh.sizes();
+        sizes[self.across] *= hardware.slices() as usize;
+        recipe.mesh = Parallelism::from_sizes(sizes);
+        if recipe.attention_block == 0 {
+            recipe.attention_block = hardware.chip().attention_block as usize;
+        }
+        if recipe.microbatches == 0 {
+            // A pipeline idles least with the smallest microbatches.
+            let each = recipe.global_batch / recipe.mesh.batch_shards();
+            recipe.microbatches = if recipe.mesh.pipeline > 1 { each.max(1) } else { 1 };
+        }
+        recipe
+    }
+
+    pub fn compile(&self, hardware: &Hardware) -> Step {
+        let recipe = self.recipe_on(hardware);
+        let module = self.model.training_step(&recipe);
+        let mut compiled = compile(&module, &Target::new(hardware));
+        slow_matmuls(&mut compiled.plan.steps, hardware.chip());
+        let (stages, microbatches) = (recipe.mesh.pipeline, recipe.microbatches);
+        let trips = (microbatches + stages - 1) as f64 / stages.min(microbatches) as f64;
+        Step { module, compiled, trips }
+    }
+
+    pub fn placement(&self, hardware: &Hardware) -> Placement {
+        place(hardware, self.recipe.mesh, self.across)
+    }
+
+    /// A bound below the step's time, from the chips' peak, and whether the weights and the
+    /// optimizer's state leave any room.
+    pub fn at_best(&self, hardware: &Hardware) -> (f64, bool) {
+        let (recipe, chip) = (self.recipe_on(hardware), hardware.chip());
+        let narrow =
+            if recipe.matmul_dtype.bits() < 16 { chip.int8_ops.max(chip.fp8_flops) } else { 0.0 };
+        let speed = chip.mxu_efficiency.max(1.0) * chip.narrow_mxu_efficiency.max(1.0);
+        let peak = f64::from(hardware.chip_count()) * chip.bf16_flops.max(narrow) * speed;
+        let kept = recipe.capacity_factor.unwrap_or(1.0).min(1.0);
+        let state = self.state_bytes() / (recipe.mesh.devices() / recipe.mesh.data) as f64;
+        (self.step_flops() * kept / peak, state <= chip.usable_hbm().0 as f64)
+    }
+
+    /// The weights and Adam's moments: what a checkpoint holds.
+    pub fn state_bytes(&self) -> f64 {
+        let bits = 2 * self.recipe.weight_dtype.bits() + self.recipe.moment_dtype.bits();
+        self.parameters as f64 * bits as f64 / 8.0
+    }
+
+    /// As MFU counts them.
+    pub fn step_flops(&self) -> f64 {
+        self.tokens_per_step() * self.flops_per_token
+    }
+
+    pub fn tokens_per_step(&self) -> f64 {
+        self.recipe.global_batch as f64 * self.recipe.sequence_length as f64
+    }
+}
+
+impl Step {
+    /// Whether it fits in HBM, and what it offloads in the hosts' memory.
+    pub fn fits(&self, hardware: &Hardware) -> bool {
+        let (memory, chip) = (&self.compiled.memory, hardware.chip());
+        memory.fits() && memory.host.0 <= chip.host_memory.0 / u64::from(chip.devices_per_chip)
+    }
+
+    pub fn seconds(&self, machine: &mut Machine, placement: &Placement) -> Result<f64, Problems> {
+        let timing = machine.run(&self.compiled.plan, placement, &[]).map_err(Problems::new)?;
+        let losses = self.losses(timing.total.seconds(), machine.hardware());
+        Ok(timing.total.seconds() + losses.iter().map(|loss| loss.1).sum::<f64>())
+    }
+
+    /// What real steps take beyond the `planned` seconds of devices in lock-step, with its cause.
+    fn losses(&self, planned: f64, hardware: &Hardware) -> [(&'static str, f64); 3] {
+        let chip = hardware.chip();
+        let traffic = self.compiled.cost.sent_bytes * chip.collective_interference;
+        let contended = traffic / chip.device_hbm_bandwidth().0;
+        // What is offloaded crosses PCIe both ways, in each trip of a pipeline or an accumulation.
+        let copies = self.compiled.memory.host.0 as f64 * 2.0 * self.trips;
+        let offloading = copies / chip.pcie_bandwidth.0 * chip.offload_interference;
+        let waited = (planned + contended + offloading) * wait_for_slowest(hardware);
+        [
+            ("contention with collectives", contended),
+            ("contention with offloading", offloading),
+            ("the slowest slice", waited),
+        ]
+    }
+}
+
+/// Kernels with an efficiency of their own are left as they are.
+fn slow_matmuls(steps: &mut [tpusim_core::Step], chip: &ChipSpec) {
+    for step in steps {
+        match &mut step.action {
+            Action::Compute(work) if work.mxu_flops > 0.0 && work.stall_seconds == 0.0 => {
+                work.stall_seconds =
+                    work.seconds(chip) * (1.0 / chip.training_matmul_efficiency - 1.0);
+            }
+            Action::Loop { body, .. } => slow_matmuls(body, chip),
+            _ => {}
+        }
+    }
+}
+
+/// Slices drift apart within a step, and all wait for the last. This is that wait as a share of the
+/// step: the jitter times the expected largest of as many normal draws as there are slices.
+fn wait_for_slowest(hardware: &Hardware) -> f64 {
+    const REACH: f64 = 6.0;
+    const STEPS: i32 = 240;
+    if hardware.slices() == 1 {
+        return 0.0;
+    }
+    let width = 2.0 * REACH / f64::from(STEPS);
+    let (mut below, mut expected) = (0.0f64, 0.0);
+    for step in 0..STEPS {
+        let at = -REACH + (f64::from(step) + 0.5) * width;
+        let next = below + width * (-at * at / 2.0).exp() / std::f64::consts::TAU.sqrt();
+        let all_below = |share: f64| share.powf(hardware.slices().into());
+        expected += at * (all_below(next) - all_below(below));
+        below = next;
+    }
+    hardware.chip().slice_jitter * expected
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_slowest_of_two_slices_is_one_over_root_pi_deviations_late() {
+        let hardware = "v5e-8".parse::<Hardware>().unwrap().with_slices(2).unwrap();
+        let deviations = wait_for_slowest(&hardware) / hardware.chip().slice_jitter;
+        assert!((deviations - std::f64::consts::PI.sqrt().recip()).abs() < 1e-3);
+    }
+}
