@@ -48,6 +48,49 @@ struct Parser<'a> {
     layouts: FxHashMap<&'a str, Arc<Layout>>,
 }
 
+/// A computation's instructions so far.
+#[derive(Default)]
+struct Body<'a> {
+    instructions: Vec<Instruction<'a>>,
+    names: FxHashMap<&'a str, usize>,
+}
+
+impl<'a> Body<'a> {
+    fn add(&mut self, name: &'a str, instruction: Instruction<'a>) -> usize {
+        self.names.insert(name, self.instructions.len());
+        self.instructions.push(instruction);
+        self.instructions.len() - 1
+    }
+
+    /// Newer XLA writes `pair#1` in place of a `get-tuple-element`, which is put back here.
+    fn find(&mut self, operand: &'a str, line: usize) -> Option<usize> {
+        let mut parts = operand.split('#');
+        let mut name = parts.next()?;
+        let mut found = *self.names.get(name)?;
+        for index in parts {
+            name = &operand[..name.len() + 1 + index.len()];
+            if let Some(&known) = self.names.get(name) {
+                found = known;
+                continue;
+            }
+            let Shape::Tuple(elements) = &self.instructions[found].shape else { return None };
+            let element = Instruction {
+                name: name.into(),
+                shape: elements.get(index.parse::<usize>().ok()?)?.clone(),
+                opcode: "get-tuple-element",
+                operands: vec![found],
+                sharding: None,
+                domain: None,
+                literal: "",
+                attributes: Attributes(vec![("index", index.into())]),
+                line,
+            };
+            found = self.add(name, element);
+        }
+        Some(found)
+    }
+}
+
 impl<'a> Parser<'a> {
     fn computation(&mut self, name: &'a str) -> Result<Computation<'a>> {
         if self.skip_space().starts_with('(') {
@@ -56,27 +99,26 @@ impl<'a> Parser<'a> {
             self.shape(0)?;
         }
         self.expect("{")?;
-        let (mut instructions, mut names, mut root) = (Vec::new(), FxHashMap::default(), None);
+        let (mut body, mut root) = (Body::default(), None);
         while !self.eat("}") {
             let mut name = self.word();
-            if name == "ROOT" {
-                (root, name) = (Some(instructions.len()), self.word());
+            let is_root = name == "ROOT";
+            if is_root {
+                name = self.word();
             }
-            instructions.push(self.instruction(name, &names)?);
-            names.insert(name, instructions.len() - 1);
+            let instruction = self.instruction(name, &mut body)?;
+            let index = body.add(name, instruction);
+            root = is_root.then_some(index).or(root);
         }
         self.attributes()?;
+        let instructions = body.instructions;
         match root.or(instructions.len().checked_sub(1)) {
             Some(root) => Ok(Computation { name, instructions, root }),
             None => self.fail("an instruction"),
         }
     }
 
-    fn instruction(
-        &mut self,
-        name: &'a str,
-        names: &FxHashMap<&str, usize>,
-    ) -> Result<Instruction<'a>> {
+    fn instruction(&mut self, name: &'a str, body: &mut Body<'a>) -> Result<Instruction<'a>> {
         self.expect("=")?;
         let (line, shape, opcode) = (self.line, self.shape(0)?, self.word());
         if !self.rest.starts_with('(') {
@@ -84,7 +126,7 @@ impl<'a> Parser<'a> {
         }
         let (arguments, mut attributes) = (inside(self.group()?), self.attributes()?);
         let is_leaf = matches!(opcode, "constant" | "parameter");
-        let operand = |text: &str| {
+        let operand = |text: &'a str| {
             // An operand may follow its shape, or a comment with its index.
             let operand = text.rsplit([' ', '\n', '%', '/']).next().unwrap_or(text);
             let missing = || {
@@ -92,7 +134,7 @@ impl<'a> Parser<'a> {
                     "line {line}, {name}: its operand {operand} is not defined before it"
                 ))
             };
-            names.get(operand).copied().ok_or_else(missing)
+            body.find(operand, line).ok_or_else(missing)
         };
         let operands = items(if is_leaf { "" } else { arguments }, b',')
             .map(operand)

@@ -70,3 +70,22 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_operand_may_name_an_element_of_a_tuple() {
+    let program = |operands: &str| {
+        format!(
+            "HloModule m ENTRY e {{
+              p = (f32[2], (s32[], f32[2])) parameter(0)
+              ROOT sum = f32[2] subtract({operands})
+            }}"
+        )
+    };
+    let module = read(&program("%p#1#1, f32[2] %p#0"));
+    let main = &module[module.main];
+    assert_eq!(module[main.ops[0]].operands[..], [main.parameters[2], main.parameters[0]]);
+    for missing in ["p#2", "p#0#0", "p#"] {
+        let error = read_program(program(&format!("p#0, {missing}")).as_bytes()).unwrap_err();
+        assert!(error.to_string().contains(&format!("operand {missing} is not")), "{error}");
+    }
+}
