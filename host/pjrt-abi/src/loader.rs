@@ -57,12 +57,13 @@ impl Plugin {
         let api = unsafe {
             let library =
                 Box::leak(Box::new(libloading::Library::new(path).map_err(Status::unavailable)?));
-            library
-                .get::<unsafe extern "C" fn() -> *const Api>(b"GetPjrtApi")
-                .map_err(Status::unavailable)?()
+            let entry = library.get::<unsafe extern "C" fn() -> *const Api>(b"GetPjrtApi");
+            entry.map_or(std::ptr::null(), |entry| entry())
         };
         if api.is_null() {
-            return Err(Status::unavailable("TpuPlatform is not available."));
+            const INVALID_ARGUMENT: c_int = 3;
+            let message = "TpuPlatform is not available. The library has no PJRT table".to_owned();
+            return Err(Status { code: INVALID_ARGUMENT, message });
         }
         // SAFETY: every version of the table starts with its size and its version.
         match unsafe { (*api).version } {

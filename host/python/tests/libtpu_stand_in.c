@@ -3,6 +3,7 @@
 //   EMULATOR  the path of that copy
 //   MINOR     the PJRT minor version that it claims
 //   BROKEN    1 if creating a client is to fail
+//   EMPTY     if defined, a client has no devices
 
 #include <dlfcn.h>
 #include <stddef.h>
@@ -10,8 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-// The words of the table: its size, its version, and two of its functions.
-enum { SIZE = 0, VERSION = 4, PLUGIN_ATTRIBUTES = 9, CLIENT_CREATE = 15 };
+// The words of the table: its size, its version, and three of its functions.
+enum { SIZE = 0, VERSION = 4, PLUGIN_ATTRIBUTES = 9, CLIENT_CREATE = 15, CLIENT_DEVICES = 20 };
 static const char VARIABLE[] = "TPUSIM_SETTINGS";
 
 typedef void *Call(void *arguments);
@@ -43,11 +44,21 @@ static void *attributes(void *arguments) {
   return NULL;
 }
 
+#ifdef EMPTY
+static void *no_devices(void *arguments) {
+  ((size_t *)arguments)[4] = 0;
+  return NULL;
+}
+#endif
+
 const void *GetPjrtApi(void) {
   emulator = with_own_settings((Call *)dlsym(dlopen(EMULATOR, RTLD_NOW), "GetPjrtApi"), NULL);
   memcpy(table, emulator, emulator[SIZE]);
   ((int32_t *)&table[VERSION])[1] = MINOR;
   table[PLUGIN_ATTRIBUTES] = (size_t)attributes;
   table[CLIENT_CREATE] = (size_t)create_client;
+#ifdef EMPTY
+  table[CLIENT_DEVICES] = (size_t)no_devices;
+#endif
   return table;
 }

@@ -28,7 +28,10 @@ def test_a_transformer_trains_as_on_the_cpu(run_script):
     assert (step["calls"], step["devices"]) == (3, 8)
     assert step["peak_hbm_bytes"] > ours["argument_bytes"]
     assert {"matmul", "all-gather"} <= {op["kind"] for op in step["ops"]}
-    assert any(op.get("source", {}).get("file") == str(program.relative_to(Path.cwd())) for op in step["ops"])
+    assert any(
+        op.get("source", {}).get("file") == str(program.relative_to(Path.cwd()))
+        for op in step["ops"]
+    )
     assert "jit_step" in result.stderr and "utilisation" in result.stderr
 
 

@@ -21,12 +21,13 @@ SCRIPT = """
 def install(tmp_path):
     """Builds a stand-in with a v5e-4, and returns the variables under which it is found."""
 
-    def build(minor=115, broken=False):
+    def build(minor=115, broken=False, define=None):
         package = tmp_path / "packages/libtpu"
         package.mkdir(parents=True)
         listed = subprocess.check_output(["tpusim", "exec", "--slice=v5e-4", "--print-environment"])
         emulator = shutil.copy(json.loads(listed)["TPU_LIBRARY_PATH"], tmp_path / "emulator.so")
         macros = [f'-DEMULATOR="{emulator}"', f"-DMINOR={minor}", f"-DBROKEN={int(broken)}"]
+        macros += [f"-D{define}"] if define else []
         source = Path(__file__).with_name("libtpu_stand_in.c")
         command = ["cc", "-shared", "-fPIC", *macros, source, "-ldl", "-o", package / "libtpu.so"]
         subprocess.run(command, check=True)
@@ -62,6 +63,8 @@ def test_without_a_slice_the_chips_that_are_there_are_used(install):
         ("v5e-4", None, "libtpu is not installed"),
         ("v5e-8", {}, "libtpu has a v5e-4, not a v5e-8"),
         ("v5e-4", {"broken": True}, "libtpu did not start"),
+        ("v5e-4", {"define": "GetPjrtApi=Other"}, "TpuPlatform is not available."),
+        ("v5e-4", {"define": "EMPTY"}, "No TPU devices found."),
         ("v5e-4", {"minor": 20}, "it speaks PJRT 0.20"),
         ("v5e-4 --shapes-only", {}, "shapes only needs emulation"),
         ("v5e-4 --numerics ieee", {}, "IEEE numerics needs emulation"),

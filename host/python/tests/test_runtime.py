@@ -10,6 +10,7 @@ import pytest
 from jax._src import compiler, xla_bridge
 from jax._src.lib import xla_client
 from jax.experimental import io_callback, serialize_executable
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType
 
 pytestmark = pytest.mark.tpu("v5e-8")
@@ -62,7 +63,8 @@ def test_donation_frees_the_argument_and_spares_its_copies(tpu):
 
 
 def test_pinned_host_memory_takes_no_hbm(tpu):
-    on_host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    first = mesh_of(jax.devices()[:1], (1, 1))
+    on_host = jax.NamedSharding(first, jax.P(), memory_kind="pinned_host")
     before = tpu.memory()["bytes_in_use"]
     doubled = jax.jit(lambda x: 2 * x, out_shardings=on_host)(np.ones(1000, np.float32))
     assert (doubled.sharding.memory_kind, np.asarray(doubled)[0]) == ("pinned_host", 2)
@@ -156,3 +158,21 @@ def test_a_fault_reaches_jax_as_an_error_or_a_slower_step(tpu):
         seconds()
     tpu.repair()
     assert seconds() == healthy
+
+
+def test_compiler_options_are_checked_and_listed(tpu):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option: 'fast'"):
+        jax.jit(abs, compiler_options={"fast": True})(1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="'1' is not a valid bool value"):
+        jax.jit(abs, compiler_options={"xla_dump_hlo_as_text": 1})(1)
+    options = {"xla_tpu_scoped_vmem_limit_kib": 98304, "xla_allow_excess_precision": False}
+    with tpu.measure() as run:
+        jax.jit(abs, compiler_options=options)(1)
+    assert any(", ".join(sorted(options)) in it for it in run["assumptions"])
+
+
+@pytest.mark.parametrize("function", [jnp.square, jnp.flip])
+def test_a_result_with_an_automatic_layout_reuses_a_donation(function):
+    x = put(np.ones((1024, 16)), "a", "b")
+    jax.jit(function, out_shardings=Format(Layout.AUTO), donate_argnums=0)(x)
+    assert x.is_deleted()

@@ -28,9 +28,9 @@ impl<'a> PortLayouts<'a> {
         let is_automatic = port.layout.as_deref() == Some(Port::AUTOMATIC_LAYOUT);
         let rank = self.module[value].rank();
         let chosen = || {
-            let order = self
-                .inherited(value, is_automatic)
-                .or_else(|| is_automatic.then(|| self.donors(value).unwrap_or_else(|| row_major(rank))));
+            let order = self.inherited(value, is_automatic).or_else(|| {
+                is_automatic.then(|| self.donors(value).unwrap_or_else(|| row_major(rank)))
+            });
             order.map(|minor_to_major| Layout { minor_to_major, ..Layout::default() })
         };
         let given = stated(port).or_else(|| self.module.layouts[value].as_deref().cloned());
@@ -73,7 +73,8 @@ impl<'a> PortLayouts<'a> {
         let module = self.module;
         let mut parameters =
             izip!(&module.parameters, &module[module.main].parameters, self.parameters);
-        let (.., placed) = parameters.find(|(port, it, _)| port.donated && module[**it] == module[value])?;
+        let (.., placed) =
+            parameters.find(|(port, it, _)| port.donated && module[**it] == module[value])?;
         Some(placed.layout.minor_to_major.clone())
     }
 }

@@ -11,8 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import tpusim
 from playwright.sync_api import sync_playwright
+
+import tpusim
 
 ROOT = Path(__file__).parents[4]
 EXAMPLES = sorted(ROOT.glob("scenarios/examples/*.toml"))
