@@ -2,28 +2,18 @@
 
 import json
 import random
-import resource
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from timing import Benchmark, Row
+from timing import Benchmark, Row, cpu_seconds
 
 # Debian's python3-simgrid is built for the system's Python.
 SIMGRID = ["/usr/bin/python3", str(Path(__file__).with_name("simgrid_flows.py"))]
 SIDE, BANDWIDTH = 16, 90e9
-
-
-def cpu_seconds(command: Sequence[str]) -> tuple[float, bytes]:
-    def used() -> float:
-        return float(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]))
-
-    before = used()
-    output = subprocess.check_output(command)
-    return used() - before, output
 
 
 def flows(count: int) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -29,6 +30,15 @@ def duration(seconds: float) -> str:
         if seconds >= scale:
             return f"{seconds / scale:.3g} {unit}"
     return f"{seconds * 1e6:.3g} us"
+
+
+def cpu_seconds(command: Sequence[str]) -> tuple[float, bytes]:
+    def used() -> float:
+        return float(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]))
+
+    before = used()
+    output = subprocess.check_output(command)
+    return used() - before, output
 
 
 def on_both(slice: str, devices: int, script: Sequence[str]) -> tuple[list[Any], list[Any]]:

@@ -21,7 +21,7 @@ collect_ignore = ["programs", "real_tpu_cases", "slow", "viewers"]
 def run_script(tmp_path):
     """Runs a file or a piece of Python under `tpusim exec OPTIONS`. The result has a `record`."""
 
-    def run(options, script, *arguments, check=True, env=None):
+    def run(options, script, *arguments, check=True, env=None, timeout=240):
         if isinstance(script, str):
             (tmp_path / "script.py").write_text(textwrap.dedent(script))
             script = tmp_path / "script.py"
@@ -29,7 +29,7 @@ def run_script(tmp_path):
         command = ["tpusim", "exec", "--record", record, "--slice", *options.split(), "--"]
         command += [sys.executable, script, *arguments]
         result = subprocess.run(
-            command, capture_output=True, text=True, timeout=240, env=os.environ | (env or {})
+            command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {})
         )
         assert not check or result.returncode == 0, result.stdout + result.stderr
         result.record = json.loads(record.read_text()) if record.exists() else None
