@@ -31,6 +31,8 @@ impl Lowering<'_> {
                 x.into()
             }
 
+            // It only keeps the compiler from dropping its operands.
+            ("dce_sink", _, []) => Slots::new(),
             ("AllocateBuffer" | "CreateBuffer", [], _) => {
                 types.iter().map(|ty| self.graph.splat(ty.clone(), 0)).collect()
             }
