@@ -165,7 +165,7 @@ def test_compiler_options_are_checked_and_listed(tpu):
         jax.jit(abs, compiler_options={"fast": True})(1)
     with pytest.raises(jax.errors.JaxRuntimeError, match="'1' is not a valid bool value"):
         jax.jit(abs, compiler_options={"xla_dump_hlo_as_text": 1})(1)
-    options = {"xla_tpu_scoped_vmem_limit_kib": 98304, "xla_allow_excess_precision": False}
+    options = {"xla_latency_hiding_scheduler_rerun": 2, "xla_allow_excess_precision": False}
     with tpu.measure() as run:
         jax.jit(abs, compiler_options=options)(1)
     assert any(", ".join(sorted(options)) in it for it in run["assumptions"])
