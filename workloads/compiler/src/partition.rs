@@ -160,6 +160,12 @@ impl Partitioner<'_> {
                 .into_iter()
                 .collect();
         }
+        if let Some(split) = self.restacked(id, wanted) {
+            let inputs = [self.get(op.operands[0], &split)].into_iter().collect();
+            let outputs: Arrays = [self.array_for(op.results[0], &wanted[0])].into_iter().collect();
+            self.compute(id, inputs, outputs.clone(), None);
+            return outputs;
+        }
         let choice = self.choose(id, wanted);
         let split_of = |index: usize| choice.as_ref().map(|choice| &choice.splits[index]);
         let whole = Split::default();
@@ -194,6 +200,27 @@ impl Partitioner<'_> {
         outputs
     }
 
+    /// For a reshape that only adds or drops a first dimension of one element, as every scan has
+    /// for each of its arrays: the operand's split, if it is the result's already.
+    fn restacked(&self, id: OpId, wanted: &[Split]) -> Option<Split> {
+        let op = &self.module[id];
+        let (OpKind::Reshape, [operand], [goal]) = (&op.kind, &op.operands[..], wanted) else {
+            return None;
+        };
+        let mut sides = [(*operand, self.held(*operand)?), (op.results[0], goal)];
+        let is_local =
+            sides.iter().all(|side| self.shardings.device_of(self.flow.source(side.0)).is_none());
+        let held = sides[0].1;
+        sides.sort_by_key(|side| self.module[side.0].rank());
+        let [(flat, plain), (stack, stacked)] =
+            sides.map(|(it, split)| (&self.module[it].dims, split));
+        let is_alike = stack.split_first() == Some((&1, &flat[..]))
+            && stacked.dim(0).is_empty()
+            && plain.unreduced == stacked.unreduced
+            && (0..flat.len()).all(|dim| plain.dim(dim) == stacked.dim(dim + 1));
+        (is_local && is_alike).then(|| held.clone())
+    }
+
     /// `None` when the op can run as it is: all its arrays are cut like its result, or none is cut.
     fn choose(&mut self, id: OpId, wanted: &[Split]) -> Option<Choice> {
         let (module, op) = (self.module, &self.module[id]);
@@ -201,8 +228,20 @@ impl Partitioner<'_> {
             op.operands.iter().map(|&operand| self.held(operand)).collect();
         let arrays = || izip!(&op.operands, &held).filter(|(value, _)| module[**value].rank() > 0);
         let is_uncut = held.iter().flatten().copied().chain(wanted).all(Split::is_replicated);
-        let is_aligned = op.kind.is_elementwise()
-            && arrays().all(|(_, held)| held.is_none_or(|held| *held == wanted[0]));
+        // A dynamic slice or update is as good as elementwise along the dimensions that it spans.
+        let spans_cuts = |part: Value| {
+            let extents = izip!(&module[op.operands[0]].dims, &module[part].dims).enumerate();
+            extents
+                .into_iter()
+                .all(|(dim, (whole, part))| whole == part || wanted[0].dim(dim).is_empty())
+        };
+        let is_pointwise = match op.kind {
+            OpKind::DynamicSlice => spans_cuts(op.results[0]),
+            OpKind::DynamicUpdateSlice => spans_cuts(op.operands[1]),
+            _ => op.kind.is_elementwise(),
+        };
+        let is_aligned =
+            is_pointwise && arrays().all(|(_, held)| held.is_none_or(|held| *held == wanted[0]));
         let is_unreduced = held.iter().flatten().any(|split| split.unreduced != 0);
         if is_uncut || !is_unreduced && (is_aligned || arrays().next().is_none()) {
             return None;

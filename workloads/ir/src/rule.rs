@@ -74,7 +74,10 @@ impl Rule {
         let problem = |what: &str| format!("the rule `{text}` {what}");
         let (operands, results) = text.split_once("->").ok_or_else(|| problem("has no `->`"))?;
         let terms = operands.split(',').chain(results.split(',')).collect_vec();
-        let letters = text.chars().filter(char::is_ascii_alphabetic).unique().collect_vec();
+        let mut letters = Vec::with_capacity(8);
+        for letter in text.chars().filter(char::is_ascii_alphabetic) {
+            letters.extend((!letters.contains(&letter)).then_some(letter));
+        }
         let mut rule = Self { operand_count: operands.split(',').count(), ..Self::default() };
         if terms.len() != types.len() {
             return Err(problem("does not have a term for each operand and result"));

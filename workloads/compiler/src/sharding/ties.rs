@@ -72,6 +72,7 @@ pub(crate) fn propagate(module: &Module, flow: &Flow, target: &Target) -> Shardi
         group_slots: FxHashMap::default(),
         requests: Vec::new(),
         postponed: Vec::new(),
+        imported: FxHashMap::default(),
     };
     builder.run(target);
     builder.shardings
@@ -99,6 +100,8 @@ struct Ties<'a> {
     requests: Vec<(Value, &'a Sharding)>,
     /// Dimensions that wait for their priority's turn: the priority, the slot and the index.
     postponed: Vec<(u32, u32, usize, Dimension)>,
+    /// What each of the module's shardings makes of a slot.
+    imported: FxHashMap<*const Sharding, (Slot, Vec<Dimension>)>,
 }
 
 impl<'a> Ties<'a> {
@@ -189,7 +192,8 @@ impl<'a> Ties<'a> {
             }
         }
         let is_array = |&value: &Value| self.module[value].rank() > 0;
-        if !op.operands.iter().any(is_array) {
+        let slots = chain(&op.operands, &op.results).map(|&value| self.slot(value));
+        if !op.operands.iter().any(is_array) || self.are_settled(slots) {
             return;
         }
         let Some(rule) = Rule::of(self.module, id) else { return };
@@ -270,12 +274,20 @@ impl<'a> Ties<'a> {
 
     fn edge(&mut self, kind: TieKind, sources: &[Value], target: u32) {
         let dims = &self.module[sources[0]].dims;
-        if !dims.is_empty() {
-            let slots =
-                sources.iter().map(|&source| self.slot(source)).chain([Some(target)]).collect();
-            let rule = Rule::identity(dims, sources.len() + 1);
+        let slots = sources.iter().map(|&source| self.slot(source)).chain([Some(target)]);
+        if !dims.is_empty() && !self.are_settled(slots.clone()) {
+            let (rule, slots) = (Rule::identity(dims, sources.len() + 1), slots.collect());
             self.ties.push(Tie { rule, slots, kind, is_contested: false });
         }
+    }
+
+    /// Whether every dimension is closed for good, so that a tie could change nothing.
+    fn are_settled(&self, slots: impl Iterator<Item = Option<u32>>) -> bool {
+        let solver = &self.shardings.solver;
+        let dims = |slot: u32| &solver.dims[solver.slots[slot as usize].dims.clone()];
+        self.postponed.is_empty()
+            && self.groups.is_empty()
+            && slots.flatten().flat_map(dims).all(|dim| dim.is_closed)
     }
 
     /// A value with no sharding of its own takes a closed one that all who ask agree on.
@@ -331,14 +343,33 @@ impl<'a> Ties<'a> {
         }
         self.shardings.slots[value] = Some(slot);
         if let Some(sharding) = &self.module.shardings[value] {
-            self.annotate(slot, sharding, 0);
+            self.annotate_shared(slot, sharding);
         }
         slot
     }
 
+    /// Values often share one sharding, whose atoms are then looked up once.
+    fn annotate_shared(&mut self, id: u32, sharding: &Arc<Sharding>) {
+        let Solver { slots, dims, .. } = &mut self.shardings.solver;
+        let own = slots[id as usize].dims.clone();
+        if let Some((like, known)) = self.imported.get(&Arc::as_ptr(sharding))
+            && known.len() == own.len()
+        {
+            dims[own.clone()].copy_from_slice(known);
+            slots[id as usize] = Slot { dims: own, ..*like };
+            return;
+        }
+        self.annotate(id, sharding, 0);
+        if self.postponed.is_empty() {
+            let Solver { slots, dims, .. } = &self.shardings.solver;
+            let like = Slot { dims: 0..0, ..slots[id as usize] };
+            self.imported.insert(Arc::as_ptr(sharding), (like, dims[own].into()));
+        }
+    }
+
     fn annotate_port(&mut self, slot: u32, port: &Port, is_free: bool) {
         match &port.sharding {
-            Some(sharding) => self.annotate(slot, sharding, 0),
+            Some(sharding) => self.annotate_shared(slot, sharding),
             None if is_free => {}
             None => self.clear(slot),
         }
