@@ -46,6 +46,8 @@ pub fn metric(name: &str, value: &Value) -> (String, String) {
         (words(what), bytes(amount))
     } else if let Some(what) = name.strip_suffix("_usd") {
         (words(what), format!("${amount:.2}"))
+    } else if let Some(what) = name.strip_suffix("_kwh") {
+        (words(what), format!("{} kWh", number(amount)))
     } else if name == "mfu" {
         ("MFU (share of peak FLOP/s)".to_owned(), percent(amount))
     } else if ["goodput", "utilisation", "fraction"].iter().any(|end| name.ends_with(end)) {

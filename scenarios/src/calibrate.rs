@@ -48,7 +48,7 @@ const CONSTANTS: &[Constant] = constants![
     slice_jitter <= 1.0,
     paged_prefill_efficiency <= 1.0,
     paged_decode_efficiency <= 1.0,
-    layer_overhead.seconds() <= 1.0,
+    serving_matmul_efficiency <= 1.0,
     iteration_overhead.seconds() <= 1.0,
 ];
 

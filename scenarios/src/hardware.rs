@@ -33,6 +33,9 @@ fn read_calibration(reader: &mut Reader, generation: Generation) -> ChipSpec {
     else {
         return chip;
     };
+    if !file.entries.iter().any(|setting| setting.value != Value::Table) {
+        reader.report(Problems::at(file.origin.clone(), "has no figures, so it is no calibration"));
+    }
     let names = || Generation::ALL.iter().map(|known| known.name());
     for Setting { key, value, origin } in file.entries {
         let (table, figure) = key.split_once('.').unwrap_or((&key, ""));

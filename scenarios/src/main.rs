@@ -13,6 +13,10 @@ use tpusim::{
 };
 use tpusim_core::Fault;
 
+/// A search compiles thousands of programs a second, and the system's allocator was a fifth of that.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// What `tpusim run` runs when it is given no file.
 const BUILT_IN_EXAMPLE: &str = include_str!("../examples/train-llama.toml");
 

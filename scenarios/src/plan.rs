@@ -91,7 +91,9 @@ impl Planner {
         self.pruned += all - count(&families);
         let scores = workers.map(&families, |machines, family| {
             let placement = match &family[0].work {
-                Work::Training(training) => Some(training.placement(&family[0].hardware)),
+                Work::Training(training) => {
+                    Some(machines.shared(training.placement(&family[0].hardware)))
+                }
                 Work::Serving(_) => None,
             };
             family.iter().map(|it| self.score(it, placement.as_ref(), machines)).collect_vec()

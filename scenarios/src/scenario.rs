@@ -1,6 +1,8 @@
 //! A scenario that has been checked, and running it.
 
-use tpusim_core::{Fault, Hardware, Machine};
+use std::collections::HashSet;
+
+use tpusim_core::{Fault, Hardware, Machine, Placement};
 use tpusim_models::Model;
 use tpusim_reports::Record;
 
@@ -138,10 +140,23 @@ pub(crate) fn read_workload(reader: &mut Reader, hardware: Option<&Hardware>) ->
 
 /// The machines of the latest scenarios, which the next ones are likely to need again.
 #[derive(Default)]
-pub struct Machines(Vec<Machine>);
+pub struct Machines(Vec<Machine>, HashSet<Placement>);
 
 impl Machines {
     const KEPT: usize = 8;
+    const PLACEMENTS_KEPT: usize = 256;
+
+    /// An equal placement that these machines may have seen, which their caches then know at once.
+    pub(crate) fn shared(&mut self, placement: Placement) -> Placement {
+        if let Some(known) = self.1.get(&placement) {
+            return known.clone();
+        }
+        if self.1.len() >= Self::PLACEMENTS_KEPT {
+            self.1.clear();
+        }
+        self.1.insert(placement.clone());
+        placement
+    }
 
     /// A healthy machine at time zero.
     pub fn fresh(&mut self, hardware: &Hardware) -> &mut Machine {

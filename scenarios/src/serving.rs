@@ -6,8 +6,9 @@ mod load;
 mod read;
 mod replica;
 
-use tpusim_compiler::{Target, compile};
+use tpusim_compiler::Compiled;
 use tpusim_core::{Hardware, Machine};
+use tpusim_ir::Module;
 use tpusim_models::{Batch, Engine, Model};
 use tpusim_reports::text::bytes;
 use tpusim_reports::{Chart, Record};
@@ -20,6 +21,7 @@ use self::replica::Cache;
 use crate::Problems;
 use crate::hosts::Started;
 use crate::mesh::place;
+use crate::model::compile_model;
 use crate::program::profile_program;
 
 #[derive(Clone)]
@@ -82,7 +84,7 @@ impl Serving {
             series: vec![served.ttft.curve("first token"), served.tpot.curve("each further token")],
         });
         record.assumptions.push(
-            "throughput is within about 10% of sglang-jax's, and vLLM has been up to twice as slow; \
+            "throughput is within about 15% of sglang-jax's, and vLLM has been up to twice as slow; \
              latencies and models with experts were not checked: see docs/accuracy.md"
                 .into(),
         );
@@ -117,10 +119,12 @@ impl Serving {
     }
 
     /// With every replica, so that a faulty one sets the pace.
-    fn engine_on(&self, hardware: &Hardware) -> Engine {
+    fn compile(&self, hardware: &Hardware, batch: Batch) -> (Module, Compiled) {
         let mut engine = self.engine;
         engine.mesh.data = self.replicas(hardware);
-        engine
+        let module = self.model.iteration(&engine, batch);
+        let compiled = compile_model(&module, hardware, hardware.chip().serving_matmul_efficiency);
+        (module, compiled)
     }
 
     /// Lists the ops of the mean prefill and of the mean decode iteration.
@@ -134,9 +138,8 @@ impl Serving {
         let hardware = machine.hardware().clone();
         let (placement, mut ops) = (place(&hardware, self.engine.mesh, 0), 0);
         for (name, batch, calls) in served.typical_iterations() {
-            let mut module = self.model.iteration(&self.engine_on(&hardware), batch);
+            let (mut module, compiled) = self.compile(&hardware, batch);
             module.name = name.into();
-            let compiled = compile(&module, &Target::new(&hardware));
             profile_program(&module, &compiled, &placement, machine, record)?;
             let program = record.programs.last_mut().expect("it was just added");
             program.calls = calls.div_ceil(self.replicas(&hardware) as u64);

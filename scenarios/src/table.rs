@@ -66,7 +66,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn column(&self, name: &str) -> Option<usize> {
-        self.columns.iter().position(|column| column.eq_ignore_ascii_case(name))
+        self.columns.iter().position(|it| it.replace([' ', '-'], "_").eq_ignore_ascii_case(name))
     }
 
     /// The place of each of `names` among the columns.

@@ -4,8 +4,8 @@ mod maxtext;
 mod read;
 mod report;
 
-use tpusim_compiler::{Compiled, Target, compile};
-use tpusim_core::{Action, ChipSpec, Hardware, Machine, Placement};
+use tpusim_compiler::Compiled;
+use tpusim_core::{Hardware, Machine, Placement};
 use tpusim_ir::Module;
 use tpusim_models::{Model, Parallelism, Recipe};
 use tpusim_runtime::hosts::HostSettings;
@@ -14,6 +14,7 @@ pub(crate) use self::read::REMATS;
 pub(crate) use self::report::report_cost;
 use crate::Problems;
 use crate::mesh::place;
+use crate::model::compile_model;
 
 #[derive(Clone)]
 pub(crate) struct Training {
@@ -59,8 +60,7 @@ impl Training {
     pub fn compile(&self, hardware: &Hardware) -> Step {
         let recipe = self.recipe_on(hardware);
         let module = self.model.training_step(&recipe);
-        let mut compiled = compile(&module, &Target::new(hardware));
-        slow_matmuls(&mut compiled.plan.steps, hardware.chip());
+        let compiled = compile_model(&module, hardware, hardware.chip().training_matmul_efficiency);
         let (stages, microbatches) = (recipe.mesh.pipeline, recipe.microbatches);
         let trips = (microbatches + stages - 1) as f64 / stages.min(microbatches) as f64;
         Step { module, compiled, trips }
@@ -126,20 +126,6 @@ impl Step {
             ("contention with offloading", offloading),
             ("the slowest slice", waited),
         ]
-    }
-}
-
-/// Kernels with an efficiency of their own are left as they are.
-fn slow_matmuls(steps: &mut [tpusim_core::Step], chip: &ChipSpec) {
-    for step in steps {
-        match &mut step.action {
-            Action::Compute(work) if work.mxu_flops > 0.0 && work.stall_seconds == 0.0 => {
-                work.stall_seconds =
-                    work.seconds(chip) * (1.0 / chip.training_matmul_efficiency - 1.0);
-            }
-            Action::Loop { body, .. } => slow_matmuls(body, chip),
-            _ => {}
-        }
     }
 }
 

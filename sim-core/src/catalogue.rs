@@ -150,8 +150,8 @@ figures! {
     offload_interference: f64 = parse_number,
     /// The standard deviation of a slice's training step, as a share of the step.
     slice_jitter: f64 = parse_number,
-    /// Time that a server's iteration spends in each layer on ops too small to be modelled.
-    layer_overhead: SimTime = str::parse,
+    /// The share of their speed on their own that matmuls keep within a server's iteration.
+    serving_matmul_efficiency: f64 = fraction,
     /// Time for which a server's devices wait for its host in each iteration.
     iteration_overhead: SimTime = str::parse,
     /// Vector memory of a TensorCore.

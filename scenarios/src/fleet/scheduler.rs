@@ -32,12 +32,15 @@ struct Running {
     claims: Vec<Claim>,
 }
 
+/// Jobs, and whether each has run before.
+type Queue = VecDeque<(Job, bool)>;
+
 struct Scheduler<'a> {
     fleet: &'a Fleet,
     pods: Pods,
     now: f64,
-    /// The jobs of each priority and size, and whether each has run before.
-    queues: BTreeMap<(Reverse<usize>, usize), VecDeque<(Job, bool)>>,
+    /// By priority and size.
+    queues: BTreeMap<(Reverse<usize>, usize), Queue>,
     /// By the bits of when each ends, and then the order in which they started.
     running: BTreeMap<(u64, u64), Running>,
     starts: u64,
@@ -202,7 +205,7 @@ impl Scheduler<'_> {
         self.queue(&job).push_front((job, true));
     }
 
-    fn queue(&mut self, job: &Job) -> &mut VecDeque<(Job, bool)> {
+    fn queue(&mut self, job: &Job) -> &mut Queue {
         self.queues.entry((Reverse(job.priority), job.size)).or_default()
     }
 

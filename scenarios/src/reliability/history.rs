@@ -71,7 +71,7 @@ impl Job {
         }
     }
 
-    /// Runs until the steps of `work` seconds are done. Parts fail at their rate even while the job
+    /// Runs until the steps of `work` seconds are done. Nothing fails while the job
     /// waits, and no two failures are taken to hit the same slice.
     pub fn history(&self, work: f64, draws: &mut Draws) -> History {
         let (mut history, mut progress) = (History::default(), Progress::default());
@@ -82,14 +82,19 @@ impl Job {
             let working = self.working_slices(&outages);
             let detour = if outages[1].is_empty() { 1.0 } else { self.detour_speed };
             let speed = working as f64 / self.slices as f64 * detour;
-            let next = outages.iter().filter_map(|it| it.front().copied()).fold(failure, f64::min);
+            let back =
+                outages.iter().filter_map(|it| it.front().copied()).fold(f64::INFINITY, f64::min);
+            if working == 0 {
+                failure = back + draws.gap(self.failure_rate());
+            }
+            let next = back.min(failure);
             if working == 0 {
                 history.waiting += next - now;
             } else if let Some(end) = self.advance(&mut progress, work, speed, [now, next]) {
                 return History { seconds: end, ..history };
             }
             now = next;
-            if now < failure {
+            if working == 0 || now < failure {
                 outages.iter_mut().for_each(|it| _ = it.pop_front_if(|back| *back <= now));
                 if self.working_slices(&outages) > working {
                     // A slice rejoins from the others' memory, so no step is lost.
@@ -103,17 +108,14 @@ impl Job {
                 _ => (2, self.preemption),
             };
             failure = now + draws.gap(self.failure_rate());
-            // What is gone cannot fail.
-            if working > 0 {
-                outages[kind].push_back(now + outage);
-                history.failures += 1;
-                history.lost += progress.phase.min(self.interval);
-                progress = Progress {
-                    saved: progress.saved,
-                    ready: now + self.restart,
-                    ..Progress::default()
-                };
-            }
+            outages[kind].push_back(now + outage);
+            history.failures += 1;
+            history.lost += progress.phase.min(self.interval);
+            progress = Progress {
+                saved: progress.saved,
+                ready: now + self.restart,
+                ..Progress::default()
+            };
         }
     }
 

@@ -1,9 +1,8 @@
 //! How long an iteration takes: the pipeline times a grid of batches and contexts, each point when
 //! it is first needed, and the rest lie between.
 
-use tpusim_compiler::{Target, compile};
 use tpusim_core::{Machine, Placement, RunError};
-use tpusim_models::{Batch, Engine};
+use tpusim_models::Batch;
 
 use super::Serving;
 use crate::Problems;
@@ -14,7 +13,6 @@ const POWERS: usize = 26;
 
 pub(super) struct Iterations<'a> {
     serving: &'a Serving,
-    engine: Engine,
     machine: &'a mut Machine,
     placement: Placement,
     overhead: f64,
@@ -36,12 +34,10 @@ const DECODE: usize = 1;
 impl<'a> Iterations<'a> {
     pub fn new(serving: &'a Serving, machine: &'a mut Machine) -> Self {
         let hardware = machine.hardware();
-        let (chip, layers) = (hardware.chip(), serving.model.layers as u64);
         Self {
             serving,
-            engine: serving.engine_on(hardware),
             placement: place(hardware, serving.engine.mesh, 0),
-            overhead: (chip.iteration_overhead + chip.layer_overhead * layers).seconds(),
+            overhead: hardware.chip().iteration_overhead.seconds(),
             grid: Box::new([[[0.0; POWERS]; POWERS]; 2]),
             failure: None,
             machine,
@@ -97,8 +93,7 @@ impl<'a> Iterations<'a> {
             PREFILL => Batch::Prefill { tokens, context },
             _ => Batch::Decode { sequences: tokens, context },
         };
-        let module = self.serving.model.iteration(&self.engine, batch);
-        let compiled = compile(&module, &Target::new(self.machine.hardware()));
+        let (_, compiled) = self.serving.compile(self.machine.hardware(), batch);
         match self.machine.run(&compiled.plan, &self.placement, &[]) {
             Ok(timing) => timing.total.seconds(),
             Err(error) => {

@@ -33,6 +33,9 @@ impl Training {
             program.seconds += seconds;
             program.exposed_seconds += seconds;
         }
+        for op in program.ops.iter_mut().filter(|op| op.name == "optimizer") {
+            op.kind.clone_from(&op.name);
+        }
         let (seconds, exposed) = (program.seconds, program.exposed_seconds);
 
         let tokens = self.tokens_per_step();
@@ -65,7 +68,7 @@ impl Training {
                 "no such training step has been measured on this generation"
             }
             (_, false) => {
-                "steps of dense models are within about 5% of MaxText's at the median: see docs/accuracy.md"
+                "steps of dense models are within about 8% of MaxText's at the median: see docs/accuracy.md"
             }
             (_, true) => {
                 "steps of models with experts are within about 15% of MaxText's at the median: see docs/accuracy.md"

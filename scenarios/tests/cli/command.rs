@@ -44,3 +44,21 @@ impl Output {
         );
     }
 }
+
+/// The metrics of a run, whether or not it fits.
+#[track_caller]
+pub fn metrics(arguments: &str, files: &[(&str, &str)]) -> Value {
+    let output = tpusim(&format!("{arguments} --json"), files);
+    assert!(output.status < 2, "{}", output.stderr);
+    output.json().remove(0)["metrics"].take()
+}
+
+/// The median and the 90th percentile of the errors on a table of measurements.
+pub fn errors_against_measured(table: &str) -> (f64, f64) {
+    let rows = tpusim(&format!("sweep $CRATE/measurements/{table}.csv --json"), &[]).json();
+    let error = |row: &Value| row["relative_error"].as_object()?.values().next()?.as_f64();
+    let mut errors: Vec<_> = rows.iter().map(|row| error(row).unwrap().abs()).collect();
+    errors.sort_by(f64::total_cmp);
+    let count = errors.len();
+    ((errors[(count - 1) / 2] + errors[count / 2]) / 2.0, errors[(9 * count).div_ceil(10) - 1])
+}

@@ -11,9 +11,9 @@ fn every_example_runs() {
     for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples")).unwrap() {
         let path = entry.unwrap().path();
         if path.extension().is_some_and(|extension| extension == "toml") {
-            let is_grid = std::fs::read_to_string(&path).unwrap().contains("[sweep]");
-            let (command, name) =
-                (if is_grid { "sweep" } else { "run" }, path.file_name().unwrap());
+            let (text, name) = (std::fs::read_to_string(&path).unwrap(), path.file_name().unwrap());
+            let tables = [("[sweep]", "sweep"), ("[search]", "plan")];
+            let command = tables.iter().find(|it| text.contains(it.0)).map_or("run", |it| it.1);
             let output = tpusim(&format!("{command} $CRATE/examples/{}", name.display()), &[]);
             assert_eq!(output.status, 0, "{}", output.stderr);
         }

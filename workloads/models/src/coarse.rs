@@ -50,6 +50,9 @@ const fn plain(
 pub(crate) static NORM: Coarse =
     plain("norm", vector(Rows, 6.0, 0.0), &[(&[0, 1], vector(Rows, 12.0, 0.0))], &[0, 1]);
 
+pub(crate) static UNSCALED_NORM: Coarse =
+    plain("norm", vector(Rows, 6.0, 0.0), &[(&[0], vector(Rows, 12.0, 0.0))], &[0]);
+
 pub(crate) static ROTARY: Coarse =
     plain("rotary", vector(Rows, 6.0, 0.0), &[(&[0], vector(Rows, 6.0, 0.0))], &[]);
 

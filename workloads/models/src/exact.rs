@@ -24,6 +24,7 @@ impl Model {
         }
         let pass = Pass {
             attending: Attending::DotProduct,
+            has_scales: true,
             dtype: DType::F32,
             weight_dtype: DType::F32,
             matmul_dtype: DType::F32,

@@ -6,7 +6,7 @@ mod experts;
 use tpusim_ir::DType;
 
 pub(crate) use self::attention::Attending;
-use crate::coarse::{ACTIVATION, CROSS_ENTROPY, GATE, NORM, SAMPLE};
+use crate::coarse::{ACTIVATION, CROSS_ENTROPY, GATE, NORM, SAMPLE, UNSCALED_NORM};
 use crate::model::{Layer, or};
 use crate::tape::{Axes, Op, Side, Tape, Tensor};
 use crate::{Attention, Model, Recipe};
@@ -24,6 +24,8 @@ pub(crate) struct Pass<'a> {
     pub experts_used: usize,
     pub capacity_factor: Option<f64>,
     pub load_imbalance: f64,
+    /// Whether norms have their scales: a fifth of a step's ops, for no time or memory to speak of.
+    pub has_scales: bool,
     /// Of activations.
     pub dtype: DType,
     pub weight_dtype: DType,
@@ -50,6 +52,7 @@ impl<'a> Pass<'a> {
             experts_used: model.experts,
             capacity_factor: recipe.capacity_factor,
             load_imbalance: if recipe.mesh.expert > 1 { recipe.load_imbalance } else { 1.0 },
+            has_scales: false,
             dtype: DType::Bf16,
             weight_dtype: recipe.weight_dtype,
             matmul_dtype: recipe.matmul_dtype,
@@ -159,6 +162,9 @@ impl Writer<'_> {
 
     /// Over the last axis.
     fn norm(&mut self, name: &'static str, x: Tensor) -> Tensor {
+        if !self.pass.has_scales {
+            return self.tape.map(&UNSCALED_NORM, &[x]);
+        }
         let axes = self.tape[x].axes;
         let scales =
             self.tape.leaf(Op::Weight, name, &axes[axes.len() - 1..], self.pass.weight_dtype);
@@ -230,7 +236,7 @@ impl Model {
     }
 
     fn count_weights(&self, share: impl Fn(&str, Axes) -> f64) -> f64 {
-        let pass = Pass::training(self, &Recipe::new(1, 1));
+        let pass = Pass { has_scales: true, ..Pass::training(self, &Recipe::new(1, 1)) };
         let layers =
             self.layer_kinds(1).into_iter().map(|(layer, count)| (pass.layer(layer), count));
         let embedding = (pass.embedding(), usize::from(!self.tied_embeddings));

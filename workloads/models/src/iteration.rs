@@ -131,6 +131,7 @@ impl Model {
             experts_used: (used.round() as usize).max(1).next_multiple_of(engine.mesh.expert),
             capacity_factor: None,
             load_imbalance: if engine.mesh.expert > 1 { engine.load_imbalance } else { 1.0 },
+            has_scales: false,
             dtype: DType::Bf16,
             weight_dtype: engine.weight_dtype,
             matmul_dtype: engine.matmul_dtype,

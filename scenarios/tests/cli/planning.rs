@@ -1,0 +1,132 @@
+//! `plan`, `calibrate`, `schema`, and a sweep's journal and CSV.
+
+use crate::command::{metrics, tpusim};
+
+const TRAINING: &str = "plan $CRATE/examples/plan-training.toml --json";
+
+#[test]
+fn a_pruned_search_finds_what_an_exhaustive_one_does() {
+    for options in ["", "--set search.goal=fastest --set search.budget=2e6"] {
+        let [pruned, all] = [false, true].map(|is_exhaustive| {
+            tpusim(&format!("{TRAINING} {options} --set search.exhaustive={is_exhaustive}"), &[])
+                .json()
+                .remove(0)
+        });
+        assert!(
+            pruned["best"].is_object() && pruned["evaluated"].as_u64() < all["evaluated"].as_u64()
+        );
+        assert_eq!((&pruned["best"], &pruned["frontier"]), (&all["best"], &all["frontier"]));
+    }
+}
+
+#[test]
+fn the_winner_is_a_scenario_that_runs() {
+    let plan = tpusim("plan $CRATE/examples/train-llama.toml --set search={} --json", &[])
+        .json()
+        .remove(0);
+    let best = &plan["best"];
+    assert_eq!(
+        metrics("run best.toml", &[("best.toml", best["scenario"].as_str().unwrap())]),
+        best["metrics"]
+    );
+    assert!(
+        (best["step_seconds"].as_f64().unwrap()
+            / best["metrics"]["step_seconds"].as_f64().unwrap()
+            - 1.0)
+            .abs()
+            < 1e-9
+    );
+    assert!(best["maxtext_flags"].as_str().unwrap().contains("per_device_batch_size=3 "));
+    assert!(
+        plan["runners_up"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|it| it["loses"].as_str().unwrap().contains("does not fit"))
+    );
+}
+
+#[test]
+fn a_server_is_planned_to_its_latencies() {
+    let plan = |options: &str| {
+        tpusim(&format!("plan $CRATE/examples/plan-serving.toml --json {options}"), &[])
+    };
+    let best = &plan("").json()[0]["best"]["metrics"];
+    assert!(
+        best["ttft_p99_seconds"].as_f64() <= Some(0.5)
+            && best["tpot_p99_seconds"].as_f64() <= Some(0.03)
+    );
+    let hopeless = plan("--set search.tpot=1us");
+    assert!(hopeless.status == 1 && hopeless.json()[0]["best"].is_null());
+}
+
+#[test]
+fn calibration_recovers_a_constant_and_shows_in_the_record() {
+    let mut table = "hardware.slice,model.name,training.sequence_length,training.global_batch,measured.step_seconds\n".to_owned();
+    for (model, length) in [("llama3-8b", 8192), ("mistral-7b", 32768), ("qwen3-4b", 16384)] {
+        let options = format!(
+            "--set model.name={model} --set training={{sequence_length={length},global_batch=8}}"
+        );
+        let run = metrics(&format!("{options} --set hardware.attention_efficiency=0.4"), &[]);
+        table += &format!("v6e-8,{model},{length},8,{}\n", run["step_seconds"]);
+    }
+    let fit = &tpusim("calibrate t.csv --fit attention_efficiency --json", &[("t.csv", &table)])
+        .json()[0];
+    assert!(
+        (fit["constants"]["v6e"]["attention_efficiency"].as_f64().unwrap() - 0.4).abs() < 0.01,
+        "{fit}"
+    );
+    assert!(
+        fit["left_out"]["p90"].as_f64() < Some(0.02)
+            && fit["before"]["median"].as_f64() > Some(0.1)
+    );
+
+    let file = [("c.toml", "[v6e]\nattention_efficiency = 4e-1\n[v5e]\nmxu_efficiency = 0.5")];
+    let record = &tpusim("run --calibration c.toml --json", &file).json()[0];
+    assert_eq!(
+        record["hardware"]["overrides"],
+        serde_json::json!({ "attention_efficiency": "0.4" })
+    );
+    tpusim("--calibration c.toml", &[("c.toml", "[v5e]\nmxu_eficiency = 1")])
+        .assert_refused("c.toml:2");
+}
+
+#[test]
+fn a_sweep_resumes_only_the_rows_that_are_unchanged() {
+    let folder = tempfile::tempdir().unwrap();
+    let journal = folder.path().join("journal");
+    let sweep = |bytes: &str| {
+        let table = format!(
+            "id,hardware.slice,benchmark.op,benchmark.bytes\n=a,v5e-8,all_gather,1 MB\nb,v5e-8,all_gather,{bytes}\n"
+        );
+        tpusim(&format!("sweep t.csv --csv --resume {}", journal.display()), &[("t.csv", &table)])
+    };
+    let first = sweep("much");
+    assert!(
+        first.status == 2
+            && first.stdout.starts_with("id,seconds,")
+            && first.stdout.contains("\n'=a,")
+    );
+    let marked = std::fs::read_to_string(&journal)
+        .unwrap()
+        .replace("\"seconds\":", "\"seconds\":7,\"was\":");
+    std::fs::write(&journal, marked + "0123 {\"cut off").unwrap();
+    let second = sweep("2 MB");
+    assert!(
+        second.status == 0
+            && second.stdout.contains("\n'=a,7,")
+            && !second.stdout.contains("\nb,7,")
+    );
+    assert_eq!(sweep("2 MB").stdout, second.stdout);
+    tpusim("sweep $CRATE/examples/twist.toml --resume notes", &[("notes", "mine")])
+        .assert_refused("left as it is");
+}
+
+#[test]
+fn the_stored_schema_is_current() {
+    let stored = include_str!("../../scenario.schema.json");
+    assert!(
+        tpusim("schema", &[]).stdout == stored,
+        "run `tpusim schema > scenarios/scenario.schema.json`"
+    );
+}
