@@ -80,11 +80,7 @@ def test_a_planted_regression_is_named(base, tmp_path, name):
     script = SCRIPT.replace(before, after)
     status, comparison = compare(base, record(tmp_path, script))
     first = comparison["findings"][0]
-    if name == "gathered logits" and first["cause"] == "sharding":
-        assert comparison["findings"][1]["cause"] == cause
-        pytest.xfail("with the newest JAX, the memory that the gather costs outranks the gather")
     assert (status, first["cause"]) == (1, cause), comparison["headline"]
-    print(comparison["headline"])
     assert first["text"] in comparison["headline"]
     if line is not None:
         named = [int(number) for number in re.findall(r"train\.py:(\d+)", first["text"])]

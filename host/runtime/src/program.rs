@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::{Deserialize, Serialize};
 use tpusim_compiler::{Compiled, Target, Unknown};
-use tpusim_eval::Observed;
 use tpusim_core::{DeviceId, Hardware, Placement, Plan};
+use tpusim_eval::Observed;
 use tpusim_ir::{Module, Op, OpId, OpKind, Value};
 
 use crate::{Code, Error, Result};
@@ -118,7 +118,11 @@ impl Program {
     }
 
     /// The plan of a launch, whose Pallas kernels may have done other steps than were assumed.
-    pub(crate) fn steered_plan(&self, observed: Option<&Observed>, hardware: &Hardware) -> Arc<Plan> {
+    pub(crate) fn steered_plan(
+        &self,
+        observed: Option<&Observed>,
+        hardware: &Hardware,
+    ) -> Arc<Plan> {
         const MOST_KEPT: usize = 64;
         let seen = |it: &Unknown| Some((it.op, observed?.kernels.get(&it.op)?.clone()));
         let steering: Steering = self.compiled.unknowns.iter().filter_map(seen).collect();

@@ -321,7 +321,11 @@ fn explain_memory(
     }
     let source =
         growth.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(source, _)| source);
+    // A collective that reshards an array is the cause of the larger tiles that follow it.
+    let is_resharded =
+        findings.iter().any(|it| it.cause == Cause::Sharding && it.seconds * rest > 0.0);
     let explains = |it: &Finding| match it.cause {
+        Cause::NewCollective if is_resharded && rest > 0.0 => true,
         Cause::Recomputation => it.seconds * rest < 0.0,
         Cause::Precision | Cause::Padding | Cause::Shapes | Cause::Sharding => {
             it.seconds * rest > 0.0

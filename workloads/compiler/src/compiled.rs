@@ -162,7 +162,7 @@ impl Compiled {
                 format!("the trips of the {op} depend on data; it is timed with {assumed}")
             }
             UnknownKind::Steps => format!(
-                "the steps of the {op} depend on data; each such branch counts half, and each such loop once"
+                "the steps of the {op} depend on data; a mask is taken to skip a third of the blocks, any other branch counts half, and a loop once"
             ),
             UnknownKind::Branch => {
                 format!("the {op} depends on data; its slowest branch, number {assumed}, is timed")

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use tpusim_core::{Action, Bytes, ChipSpec, Plan, Step, Work};
 use tpusim_ir::mosaic::Mosaic;
-use tpusim_ir::{Module, OpId, OpKind, TensorType};
+use tpusim_ir::{BinaryOp, Module, OpId, OpKind, TensorType};
 
 pub use self::limits::refuse_kernels;
 use self::walk::{Load, Steering};
@@ -21,6 +21,9 @@ use crate::price::{Price, element_ops, product};
 
 /// The kind of op. Its traffic to HBM is what its blocks and copies move, not its whole operands.
 pub(crate) const KIND: &str = "pallas kernel";
+
+/// A core has this many, and reductions along rows use them all.
+const CROSS_LANE_UNITS: f64 = 2.0;
 
 /// Prices a module's kernels, each distinct one once.
 #[derive(Default)]
@@ -93,12 +96,19 @@ fn work_of(kernel: &Mosaic, steering: &Steering, chip: &ChipSpec) -> (Work, f64,
 /// One stretch of vector arithmetic, whose values stay in registers and VMEM.
 fn load_of(module: &Module, chip: &ChipSpec) -> Load {
     let (mut load, mut vector) = (Load::default(), Work::default());
+    let definitions = module.definitions();
+    let is_constant =
+        |value| definitions[value].is_some_and(|op| matches!(module[op].kind, OpKind::Constant(_)));
     for op in module[module.main].ops.iter().map(|&op| &module[op]) {
         let (Some(&operand), &[result]) = (op.operands.first(), &op.results[..]) else { continue };
         let (input, output) = (&module[operand], &module[result]);
         let last = |ty: &TensorType| ty.dims.last().copied().unwrap_or(1);
         let rows = |ty: &TensorType| lanes(ty) / last(ty).max(1).div_ceil(128) as f64;
         match &op.kind {
+            // A power of a constant is `exp2`, which the hardware has.
+            OpKind::Binary(BinaryOp::Power) if is_constant(operand) => {
+                vector.transcendentals += lanes(output);
+            }
             kind if kind.is_elementwise() => {
                 let (each, transcendentals) = element_ops(kind, input.dtype);
                 vector.vpu_ops += each * lanes(output);
@@ -122,11 +132,8 @@ fn load_of(module: &Module, chip: &ChipSpec) -> Load {
             OpKind::Reduce { dimensions } => {
                 vector.vpu_ops += lanes(input);
                 if dimensions.contains(&(input.rank().max(1) - 1)) {
-                    vector.shuffles += rows(input);
+                    vector.shuffles += rows(input) / CROSS_LANE_UNITS;
                 }
-            }
-            OpKind::BroadcastInDim { .. } if input.rank() > 0 && last(input) != last(output) => {
-                vector.shuffles += rows(input);
             }
             OpKind::Transpose { .. } | OpKind::Gather(_) => vector.shuffles += lanes(output),
             OpKind::Composite(_) => vector.transcendentals += lanes(output),

@@ -45,7 +45,6 @@ impl Executable {
                 module.name
             )));
         }
-        let module = synchronous(module)?;
         let _mode = Subnormals::flush(options.numerics == Numerics::Tpu);
         let grid = ops::device_grid(&module, parameters.iter().chain(results).flatten());
         let mut known = FxHashMap::default();
@@ -118,15 +117,4 @@ impl Executable {
             .collect::<Result<_>>()?;
         Ok(Outcome { results, observed })
     }
-}
-
-/// The module with plain ops in place of asynchronous pairs. Ops keep their ids.
-fn synchronous(mut module: Arc<Module>) -> Result<Arc<Module>> {
-    let replacements = module.synchronous_ops();
-    if !replacements.is_empty() {
-        let own = Arc::make_mut(&mut module);
-        replacements.into_iter().for_each(|(op, kind)| own.ops[op].kind = kind);
-        own.verify().map_err(|error| Error::invalid(error.to_string()))?;
-    }
-    Ok(module)
 }

@@ -9,6 +9,9 @@ pub enum ImportError {
     Malformed(String),
     #[error("{0} is not supported")]
     Unsupported(String),
+    /// In the words of a TPU's compiler, which refuses it too.
+    #[error("{0}")]
+    Refused(String),
     #[error("the program is past a limit: {0}")]
     Limit(String),
     #[error("the program is not valid: {0}")]

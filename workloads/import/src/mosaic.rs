@@ -12,7 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use tpusim_ir::mosaic::{GridAxis, Instruction, Mosaic, Order, Origin, Register, Window};
-use tpusim_ir::{Attribute, DType, Dims, Literal, Module, OpKind, TensorType};
+use tpusim_ir::{Attribute, DType, Dims, Literal, Location, Module, OpKind, TensorType};
 
 use crate::error::{ImportError, Result, malformed, unsupported};
 use crate::mlir::{Attr, Block, Document, Operation, Type, ValueId, natural, read_bytecode};
@@ -32,6 +32,14 @@ pub(crate) fn read_kernels(module: &mut Module) -> Vec<ImportError> {
             let placed = |error| match error {
                 ImportError::Unsupported(what) => {
                     ImportError::Unsupported(format!("{what}, in {},", module.describe(id)))
+                }
+                ImportError::Refused(why) => {
+                    // JAX turns the location into a traceback.
+                    let Location { file, line, .. } = &module[op.location];
+                    let place = format!(r#"loc("pallas_call"("kernel"("{file}":{line}:0)))"#);
+                    ImportError::Refused(format!(
+                        "Mosaic failed to compile TPU kernel: {why}\n{place}"
+                    ))
                 }
                 other => ImportError::Malformed(format!("{}: {other}", module.describe(id))),
             };
@@ -53,6 +61,7 @@ fn read_kernel(config: &str, counts: [usize; 2]) -> Result<Mosaic> {
     let limit = &config["scoped_memory_configs"][0]["size"];
     kernel.vmem_limit = limit.as_u64().or_else(|| limit.as_str()?.parse().ok());
     kernel.checks_semaphores = call["disable_semaphore_checks"] != true;
+    kernel.checks_bounds = call["disable_bounds_checks"] != true;
     Ok(kernel)
 }
 

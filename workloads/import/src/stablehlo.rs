@@ -50,6 +50,7 @@ pub(crate) fn lower(document: &Document) -> Result<Module> {
     let mut module = lowering.builder.finish(&results);
     ports::describe(&mut module, main, document, &lowering.meshes)?;
     module.meshes = lowering.meshes.into_declared();
+    module.synchronous_ops().into_iter().for_each(|(op, kind)| module.ops[op].kind = kind);
     module.verify()?;
     crate::mosaic::read_kernels(&mut module).into_iter().next().map_or(Ok(module), Err)
 }

@@ -29,6 +29,7 @@ pub struct Mosaic {
     /// It does more than map blocks to blocks, so its steps must run in order.
     pub has_effects: bool,
     pub checks_semaphores: bool,
+    pub checks_bounds: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

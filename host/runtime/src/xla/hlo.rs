@@ -204,6 +204,15 @@ impl Writer<'_> {
                 };
                 instruction.source_target_pairs = pairs.as_slice().iter().map(pair).collect();
             }
+            _ if let Some(op) = line.op.filter(|op| self.module.mosaics.contains_key(op)) => {
+                let stated =
+                    self.module.frontend_attributes.get(&op).into_iter().flat_map(|it| &it.0);
+                let map =
+                    stated.filter_map(|(name, it)| Some((name.clone(), it.as_str()?.to_owned())));
+                instruction.frontend_attributes = Some(FrontendAttributes { map: map.collect() });
+                (instruction.opcode, instruction.custom_call_target) =
+                    ("custom-call".to_owned(), "tpu_custom_call".to_owned());
+            }
             _ => {
                 instruction.custom_call_target =
                     std::mem::replace(&mut instruction.opcode, "custom-call".to_owned())

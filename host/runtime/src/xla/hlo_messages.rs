@@ -100,6 +100,8 @@ pub struct Instruction {
     pub dimensions: Vec<i64>,
     #[prost(string, tag = "28")]
     pub custom_call_target: String,
+    #[prost(message, optional, tag = "68")]
+    pub frontend_attributes: Option<FrontendAttributes>,
     #[prost(int64, tag = "35")]
     pub id: i64,
     #[prost(int64, repeated, tag = "36")]
@@ -176,4 +178,10 @@ pub struct ShapeLayout {
 pub struct Tile {
     #[prost(int64, repeated, tag = "1")]
     pub dimensions: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct FrontendAttributes {
+    #[prost(btree_map = "string, string", tag = "1")]
+    pub map: std::collections::BTreeMap<String, String>,
 }

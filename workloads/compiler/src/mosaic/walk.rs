@@ -16,6 +16,9 @@ pub(super) type Steering = Vec<Option<Vec<i64>>>;
 const MOST_STEPS: usize = 1024;
 /// Of an axis that is not the only one to be sampled.
 const MOST_INDICES: usize = 32;
+/// A table of bytes is a block mask: skipped, partly masked or whole. Unknown, it holds each in turn,
+/// which is close to what a causal mask over a few blocks does.
+const BLOCK_STATES: i64 = 3;
 /// Instructions after which loops are cut short.
 const FUEL: u64 = 4_000_000;
 
@@ -63,6 +66,7 @@ struct Walker<'a> {
     /// How many branches on unknown data enclose the current instruction.
     doubts: u32,
     fuel: u64,
+    steps_walked: i64,
 }
 
 pub(super) fn walk(
@@ -156,7 +160,17 @@ impl<'a> Walker<'a> {
             (0..).zip(values.iter().flatten()).map(move |(offset, &it)| ((memory, offset), it))
         });
         let (words, load) = (words.collect(), Load::default());
-        Self { kernel, loads, registers, words, load, is_guessed: false, doubts: 0, fuel: FUEL }
+        Self {
+            kernel,
+            loads,
+            registers,
+            words,
+            load,
+            is_guessed: false,
+            doubts: 0,
+            fuel: FUEL,
+            steps_walked: 0,
+        }
     }
 
     fn step(&mut self, step: &Dims, grid: &[usize]) -> Load {
@@ -167,7 +181,7 @@ impl<'a> Walker<'a> {
         });
         let before = carry.map(|_| self.blocks(&previous));
         let now = self.blocks(step);
-        self.load = Load::default();
+        (self.load, self.steps_walked) = (Load::default(), self.steps_walked + 1);
         for (index, memory) in self.kernel.memories.iter().enumerate() {
             let has_moved = before.as_ref().is_none_or(|before| {
                 memory.window.is_some() && (now[index].is_none() || now[index] != before[index])
@@ -249,11 +263,10 @@ impl<'a> Walker<'a> {
     fn execute(&mut self, instruction: &Instruction, weight: f64) {
         match instruction {
             &Instruction::Scalar { to, op, operands, bits } => {
-                use tpusim_ir::mosaic::ScalarOp::{AndI, OrI};
+                use tpusim_ir::mosaic::ScalarOp::AndI;
                 let value = match (op, operands.map(|it| self.integer(it))) {
                     (_, [Some(a), Some(b), Some(c)]) => Some(op.apply([a, b, c], bits)),
                     (AndI, [Some(0), ..] | [_, Some(0), _]) => Some(0),
-                    (OrI, [Some(-1), ..] | [_, Some(-1), _]) => Some(-1),
                     _ => None,
                 };
                 self.set(to, value);
@@ -281,7 +294,11 @@ impl<'a> Walker<'a> {
                 (view.dtype, view.dims, view.offset) = (ty.dtype, row_major(&ty.dims), None);
             }),
             Instruction::Load { to, ty, at } if ty.rank() == 0 => {
-                self.set(*to, self.word(at).and_then(|word| self.words.get(&word).copied()));
+                let mut value = self.word(at).and_then(|word| self.words.get(&word).copied());
+                if value.is_none() && ty.dtype == DType::S8 && weight > 0.0 {
+                    (value, self.is_guessed) = (Some(self.steps_walked % BLOCK_STATES), true);
+                }
+                self.set(*to, value);
             }
             Instruction::Store { value, ty, at } if ty.rank() == 0 => {
                 match (self.word(at), self.integer(*value).filter(|_| self.doubts == 0)) {

@@ -71,7 +71,8 @@ impl<'a> Core<'a> {
             registers[register] = Held::Integer(value);
         }
         for (index, memory) in kernel.memories.iter().enumerate() {
-            registers[memory.register] = Held::View(View::whole(index, &memory.ty));
+            registers[memory.register] =
+                Held::View(View::whole(index, &memory.ty, kernel.checks_bounds));
         }
         let (memories, blocks) = (&device.memories[index], vec![None; kernel.memories.len()]);
         let (frames, random) = (Vec::new(), Xoshiro128PlusPlus::seed_from_u64(0));

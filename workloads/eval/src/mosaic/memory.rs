@@ -35,6 +35,8 @@ pub(super) struct View {
     present: Dims,
     /// A view may point anywhere, as long as nothing goes through it.
     is_outside: bool,
+    /// Without it, whatever lies past the memory's end is like padding.
+    is_checked: bool,
     base: Option<Arc<Base>>,
 }
 
@@ -46,9 +48,9 @@ struct Base {
 }
 
 impl View {
-    pub(super) fn whole(memory: usize, ty: &TensorType) -> Self {
+    pub(super) fn whole(memory: usize, ty: &TensorType, is_checked: bool) -> Self {
         let (layout, present) = (Layout::row_major(&ty.dims), ty.dims.clone());
-        Self { memory, dtype: ty.dtype, layout, present, is_outside: false, base: None }
+        Self { memory, dtype: ty.dtype, layout, present, is_outside: false, is_checked, base: None }
     }
 
     pub(super) fn ty(&self) -> TensorType {
@@ -73,7 +75,10 @@ impl View {
         let limit = self.layout.dims.get(dim).map(|extent| extent.next_multiple_of(tile));
         match limit {
             Some(_) if count == 0 => (self.layout.dims[dim], self.present[dim]) = (0, 0),
-            Some(limit) if end < limit && start < self.layout.dims[dim] => {
+            Some(limit)
+                if (end < limit || !self.is_checked && end < 1 << 32)
+                    && start < self.layout.dims[dim] =>
+            {
                 self.present[dim] =
                     self.present[dim].saturating_sub(start).div_ceil(step).min(count);
                 self.layout.slice(dim, start, count, step);
@@ -98,7 +103,7 @@ impl View {
         if self.is_outside || (packing.is_none() && is_whole && self.layout.reshape(0, &ty.dims)) {
             return Self { dtype: ty.dtype, present: ty.dims.clone(), ..self };
         }
-        let whole = Self::whole(self.memory, ty);
+        let whole = Self::whole(self.memory, ty, self.is_checked);
         Self { base: Some(Arc::new(Base { view: self, ty: ty.clone(), packing })), ..whole }
     }
 

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use tpusim_ir::mosaic::{self, Instruction, Register, ScalarOp};
 
 use super::{Reader, first, name, region, vector};
-use crate::error::{Result, malformed};
+use crate::error::{ImportError, Result, malformed};
 use crate::mlir::{Attr, Block, Operation, ValueId};
 
 impl Reader<'_> {
@@ -154,8 +154,15 @@ impl Reader<'_> {
             return Ok(false);
         };
         let types = [self.ty(*operand)?, self.ty(*result)?];
-        if !types.iter().all(mosaic::is_integer) {
+        // True is held as 1, so its sign and its truncation need the general ops.
+        let has_pred = types.iter().any(|ty| ty.dtype == tpusim_ir::DType::Pred);
+        if !types.iter().all(mosaic::is_integer) || (has_pred && kind == ScalarOp::Resize) {
             return Ok(false);
+        }
+        let is_arithmetic = op.operands.len() == 2 && !has_pred;
+        if is_arithmetic && (2..32).contains(&types[0].dtype.bits()) {
+            let why = format!("Not implemented: Only i32 arith.{} is supported", name(op));
+            return Err(ImportError::Refused(why));
         }
         let registers = self.registers(&op.operands)?;
         self.code.push(Instruction::Scalar {

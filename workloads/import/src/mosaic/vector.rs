@@ -131,6 +131,11 @@ impl Ops<'_> {
             ("tpu.concatenate", _) => {
                 OpKind::Concatenate { dimension: op.require("dimension")?.natural()? }
             }
+            ("tpu.repeat", &[x]) => {
+                let times: u16 = op.require("times")?.natural()?;
+                let kind = OpKind::Concatenate { dimension: op.require("dimension")?.natural()? };
+                return Ok(Some(self.builder.typed(kind, &vec![x; times.into()], ty)));
+            }
             ("tpu.iota", _) => match sizes(op, "dimensions")?[..] {
                 [dimension] => OpKind::Iota { dimension },
                 _ => return Ok(None),
