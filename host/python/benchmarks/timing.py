@@ -50,12 +50,12 @@ def on_both(slice: str, devices: int, script: Sequence[str]) -> tuple[list[Any],
     on_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     ours, theirs = [], []
     for _ in range(PAIRS):
-        ours.append(_run(["tpusim", "exec", "--slice", slice, "--", *python], {}))
-        theirs.append(_run(python, on_cpu))
+        ours.append(run_json(["tpusim", "exec", "--slice", slice, "--", *python], {}))
+        theirs.append(run_json(python, on_cpu))
     return ours, theirs
 
 
-def _run(command: Sequence[str], variables: dict[str, str]) -> Any:
+def run_json(command: Sequence[str], variables: dict[str, str]) -> Any:
     start = time.perf_counter()
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if result.returncode != 0:
