@@ -27,5 +27,7 @@ pub use machine::{
 pub use plan::{Action, CollectiveKind, Count, Parameter, Plan, Slot, Step, Tag, Transfer};
 pub use queue::EventQueue;
 pub use suggest::{closest, suggest};
-pub use traffic::{AxisUse, CHANNELS, Demand, Footprint, LinkLoad, LinkUse, NetworkUse, PlaneUse, Traffic};
+pub use traffic::{
+    AxisUse, CHANNELS, Demand, Footprint, LinkLoad, LinkUse, NetworkUse, PlaneUse, Traffic,
+};
 pub use units::{Bandwidth, Bytes, SimTime, UnitError};

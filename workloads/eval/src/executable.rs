@@ -64,9 +64,14 @@ impl Executable {
     }
 
     /// Runs a function of plain arrays, from inside another run.
-    pub(crate) fn apply(&self, arguments: Vec<Tensor>, interrupt: &AtomicBool) -> Result<Vec<Tensor>> {
+    pub(crate) fn apply(
+        &self,
+        arguments: Vec<Tensor>,
+        interrupt: &AtomicBool,
+    ) -> Result<Vec<Tensor>> {
         let arguments = arguments.into_iter().map(Some).collect();
-        let (results, _) = Machine::new(&self.plan, &mut crate::NoHost, interrupt).main(arguments)?;
+        let (results, _) =
+            Machine::new(&self.plan, &mut crate::NoHost, interrupt).main(arguments)?;
         Ok(results.into_iter().flatten().collect())
     }
 

@@ -200,7 +200,7 @@ pub struct Peer {
     pub core: Option<Register>,
 }
 
-/// By their names in MLIR's `arith`. Integers are held sign-extended, so true is -1.
+/// By their names in MLIR's `arith`. Integers are held sign-extended; a `pred` is a byte of 0 or 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum ScalarOp {

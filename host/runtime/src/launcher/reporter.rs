@@ -43,7 +43,11 @@ impl Reporter {
                 program: profile.program(),
                 assumptions: profile.assumptions().to_vec(),
             };
-            Report::Launched { fingerprint, calls: profile.calls(), entry: has_changed.then(entry) }
+            Report::Launched {
+                fingerprint,
+                calls: profile.calls(),
+                entry: has_changed.then(entry).map(Box::new),
+            }
         };
         let reports: Vec<_> =
             std::mem::take(&mut self.unreported).into_iter().map(report).collect();

@@ -12,7 +12,7 @@ use crate::finish_record;
 pub(super) enum Report {
     /// Figures are over all launches so far, so they do not depend on when reports are sent.
     /// `entry` is left out when only the number of calls has changed.
-    Launched { fingerprint: u64, calls: u64, entry: Option<Entry> },
+    Launched { fingerprint: u64, calls: u64, entry: Option<Box<Entry>> },
     /// A record without programs: the network, start-up and what was observed.
     Closed(Box<Record>),
 }
@@ -39,7 +39,7 @@ impl Received {
                 Report::Launched { fingerprint, calls, entry } => {
                     let known = received.entries.entry(fingerprint).or_default();
                     if let Some(entry) = entry {
-                        *known = entry;
+                        *known = *entry;
                     }
                     known.program.calls = calls;
                 }

@@ -83,7 +83,12 @@ impl Lowering<'_> {
         Ok(results)
     }
 
-    fn pallas_kernel(&mut self, call: &CustomCall, x: &[Slot], types: &[TensorType]) -> Result<Slots> {
+    fn pallas_kernel(
+        &mut self,
+        call: &CustomCall,
+        x: &[Slot],
+        types: &[TensorType],
+    ) -> Result<Slots> {
         let Some(kernel) = self.graph.source.and_then(|op| self.module.mosaics.get(&op)) else {
             return Err(Error::invalid("its Mosaic module cannot be read"));
         };
