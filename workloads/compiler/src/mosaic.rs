@@ -17,7 +17,7 @@ pub use self::limits::refuse_kernels;
 use self::walk::{Load, Steering};
 use crate::Compiled;
 use crate::graph::Role;
-use crate::price::{Price, element_ops, product};
+use crate::price::{Price, dot_shape, element_ops, product};
 
 /// The kind of op. Its traffic to HBM is what its blocks and copies move, not its whole operands.
 pub(crate) const KIND: &str = "pallas kernel";
@@ -115,17 +115,9 @@ fn load_of(module: &Module, chip: &ChipSpec) -> Load {
                 vector.transcendentals += transcendentals * lanes(output);
             }
             OpKind::DotGeneral(dot) => {
-                let types = [input, &module[op.operands[1]]];
-                let extent = |side: usize, dims: &[usize]| {
-                    dims.iter().map(|&dim| types[side].dims[dim] as f64).product::<f64>()
-                };
-                let shape = [
-                    extent(0, &dot.lhs_batching),
-                    extent(0, &dot.lhs_free(types[0].rank())),
-                    extent(0, &dot.lhs_contracting),
-                    extent(1, &dot.rhs_free(types[1].rank())),
-                ];
-                let matmul = product(shape, types.map(|ty| ty.dtype), dot.precision);
+                let rhs = &module[op.operands[1]];
+                let shape = dot_shape(dot, input, rhs);
+                let matmul = product(shape, [input.dtype, rhs.dtype], dot.precision);
                 load.mxu_flops += matmul.mxu_flops(chip);
                 load.flops += matmul.flops();
             }

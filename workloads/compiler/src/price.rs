@@ -2,7 +2,7 @@
 
 mod matmul;
 
-pub(crate) use matmul::{ROUGH, product};
+pub(crate) use matmul::{ROUGH, dot_shape, product};
 
 use tpusim_core::{Bytes, Hardware, Work};
 use tpusim_ir::{BinaryOp, DType, Literal, Module, OpId, OpKind, RegionId, UnaryOp, xla};

@@ -3,7 +3,9 @@
 use itertools::izip;
 use tpusim_core::cost::{Matmul, MxuFormat};
 use tpusim_core::{Bytes, Work};
-use tpusim_ir::{Convolution, DType, Dot, Kernel, KernelStyle, Precision, WindowDimension};
+use tpusim_ir::{
+    Convolution, DType, Dot, Kernel, KernelStyle, Precision, TensorType, WindowDimension,
+};
 
 use super::{Price, Pricer, count};
 use crate::graph::Role;
@@ -11,15 +13,7 @@ use crate::graph::Role;
 impl Pricer<'_> {
     pub(super) fn dot(&self, dot: &Dot) -> Price {
         let [lhs, rhs] = [0, 1].map(|index| &self.inputs[index].ty);
-        let extent = |ty: &tpusim_ir::TensorType, dims: &[usize]| {
-            dims.iter().map(|&dim| ty.dims[dim] as f64).product::<f64>()
-        };
-        let shape = [
-            extent(lhs, &dot.lhs_batching),
-            extent(lhs, &dot.lhs_free(lhs.rank())),
-            extent(lhs, &dot.lhs_contracting),
-            extent(rhs, &dot.rhs_free(rhs.rank())),
-        ];
+        let shape = dot_shape(dot, lhs, rhs);
         // With one product for each element read, the matrix units would only add padding.
         if shape[1] == 1.0 && shape[3] == 1.0 || dot.lhs_contracting.is_empty() {
             let products = shape.iter().product::<f64>();
@@ -156,6 +150,19 @@ impl Pricer<'_> {
 
 /// The kind of the ops that are timed from their algorithm, with no measurement to check it.
 pub(crate) const ROUGH: &str = "linear algebra";
+
+/// The batch, rows, depth and columns of a dot.
+pub(crate) fn dot_shape(dot: &Dot, lhs: &TensorType, rhs: &TensorType) -> [f64; 4] {
+    let extent = |ty: &TensorType, dims: &[usize]| {
+        dims.iter().map(|&dim| ty.dims[dim] as f64).product::<f64>()
+    };
+    [
+        extent(lhs, &dot.lhs_batching),
+        extent(lhs, &dot.lhs_free(lhs.rank())),
+        extent(lhs, &dot.lhs_contracting),
+        extent(rhs, &dot.rhs_free(rhs.rank())),
+    ]
+}
 
 pub(crate) fn product(
     [batch, rows, depth, columns]: [f64; 4],

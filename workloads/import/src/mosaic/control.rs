@@ -35,15 +35,11 @@ impl Reader<'_> {
         if targets.len() != values.len() {
             return malformed("a block of a kernel yields the wrong number of values");
         }
-        let sources: Vec<_> = values.iter().map(|&it| self.later_or_view(it)).try_collect()?;
+        let sources: Vec<_> = values.iter().map(|&it| self.later(it)).try_collect()?;
         match targets {
             [] => Ok(()),
             _ => self.ordered(Instruction::Move(targets.iter().copied().zip(sources).collect())),
         }
-    }
-
-    fn later_or_view(&mut self, id: ValueId) -> Result<Register> {
-        if self.literals.contains_key(&id) { self.later(id) } else { Ok(self.place(id)) }
     }
 
     fn op(&mut self, op: &Operation) -> Result<()> {
