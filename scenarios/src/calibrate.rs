@@ -4,52 +4,58 @@
 mod fit;
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use indexmap::IndexMap;
 use itertools::Itertools;
 use serde_json::json;
-use tpusim_core::{ChipSpec, Generation, suggest};
+use tpusim_core::{ChipSpec, suggest};
 use tpusim_reports::row;
 use tpusim_reports::text::{percent, table};
 
-use self::fit::{Constant, Fitter, Row};
+use self::fit::{Constant, Fit, Row};
 use crate::problem::read_text;
 use crate::sweep::{error_quantiles, rows};
 use crate::{Description, Origin, Problems, Scenario};
 
 /// Each fit takes dozens of runs of every row.
 const MAX_ROWS: usize = 10_000;
-const MAX_FOLDS: usize = 8;
+const MAX_FOLDS: usize = 32;
 
 macro_rules! constants {
-    ($($name:ident $(.$unit:ident())? <= $most:expr),+ $(,)?) => {
-        &[$(Constant { name: stringify!($name), of: |chip: &ChipSpec| chip.$name$(.$unit())?, most: $most }),+]
+    ($($name:ident $(.$unit:ident())? <= $most:literal within $doubt:literal),+ $(,)?) => {
+        &[$(Constant {
+            name: stringify!($name),
+            of: |chip: &ChipSpec| chip.$name$(.$unit())?,
+            most: $most,
+            doubt: $doubt,
+        }),+]
     };
 }
 
 /// What can be fitted. Peaks, sizes and link rates are facts, and are not.
 const CONSTANTS: &[Constant] = constants![
-    mxu_efficiency <= 1.0,
-    narrow_mxu_efficiency <= 1.0,
-    hbm_read_efficiency <= 1.0,
-    hbm_write_efficiency <= 1.0,
-    kernel_overhead.seconds() <= 1.0,
-    hop_latency.seconds() <= 1.0,
-    collective_overhead.seconds() <= 1.0,
-    all_to_all_efficiency <= 1.0,
-    row_kernel_efficiency <= 1.0,
-    routing_efficiency <= 1.0,
-    grouped_matmul_efficiency <= 1.0,
-    attention_efficiency <= 1.0,
-    training_matmul_efficiency <= 1.0,
-    collective_interference <= 1e3,
-    offload_interference <= 1.0,
-    slice_jitter <= 1.0,
-    paged_prefill_efficiency <= 1.0,
-    paged_decode_efficiency <= 1.0,
-    serving_matmul_efficiency <= 1.0,
-    iteration_overhead.seconds() <= 1.0,
+    mxu_efficiency <= 1.0 within 0.4,
+    narrow_mxu_efficiency <= 1.0 within 0.4,
+    hbm_read_efficiency <= 1.0 within 0.4,
+    hbm_write_efficiency <= 1.0 within 0.4,
+    kernel_overhead.seconds() <= 1.0 within 0.4,
+    hop_latency.seconds() <= 1.0 within 0.4,
+    collective_overhead.seconds() <= 1.0 within 0.4,
+    all_to_all_efficiency <= 1.0 within 0.4,
+    pallas_vector_efficiency <= 1.0 within 0.4,
+    row_kernel_efficiency <= 1.0 within 0.5,
+    routing_efficiency <= 1.0 within 0.5,
+    grouped_matmul_efficiency <= 1.0 within 0.5,
+    attention_efficiency <= 1.0 within 1.2,
+    training_matmul_efficiency <= 1.0 within 0.1,
+    collective_interference <= 1e3 within 1.0,
+    offload_interference <= 1.0 within 0.6,
+    slice_jitter <= 1.0 within 0.5,
+    paged_prefill_efficiency <= 1.0 within 0.5,
+    paged_decode_efficiency <= 1.0 within 0.5,
+    paged_sequence_overhead.seconds() <= 1.0 within 0.6,
+    serving_matmul_efficiency <= 1.0 within 0.1,
+    iteration_overhead.seconds() <= 1.0 within 4.0,
 ];
 
 /// A calibration, and the report on it.
@@ -61,55 +67,63 @@ pub struct Calibration {
 
 /// Fits the constants called `names`, or else all that the rows depend on.
 pub fn calibrate(
-    path: &Path,
+    paths: &[PathBuf],
     assignments: &[String],
     names: &[String],
 ) -> Result<Calibration, Problems> {
     let constants = chosen(names)?;
-    let generations = read_rows(path, assignments)?;
-    let mut toml = "# Fitted by `tpusim calibrate`. Use it with --calibration.\n".to_owned();
-    let (mut text, mut fitted) = (String::new(), serde_json::Map::new());
-    let mut errors: [Vec<f64>; 3] = Default::default();
-    let mut fitter = Fitter::new();
-    for (generation, rows) in &generations {
-        let all = rows.iter().collect_vec();
-        errors[0].extend(fitter.errors(&all, &[])?);
-        let values = fitter.fit(&all, &constants)?;
-        errors[1].extend(fitter.errors(&all, &values)?);
-        let folds = folds(rows);
-        for fold in folds.iter().unique().filter(|_| rows.len() > 1) {
-            let (left_out, kept): (Vec<_>, Vec<_>) =
-                rows.iter().zip(&folds).partition(|it| it.1 == fold);
-            let [left_out, kept] =
-                [left_out, kept].map(|it| it.into_iter().map(|it| it.0).collect_vec());
-            let values = fitter.fit(&kept, &constants)?;
-            errors[2].extend(fitter.errors(&left_out, &values)?);
-        }
-        _ = write!(toml, "\n[{}]\n", generation.name());
-        let mut lines = vec![row![generation.name(), "before", "fitted"]];
-        for (constant, value) in &values {
-            _ = writeln!(toml, "{} = {value:e}", constant.name);
-            lines.push(row![constant.name, (constant.of)(rows[0].scenario.hardware.chip()), value]);
-        }
-        text += &(table("<>>", &lines) + "\n");
-        fitted.insert(
-            generation.name().into(),
-            values.iter().map(|(it, value)| (it.name, *value)).collect(),
-        );
-    }
-    let mut json = json!({ "constants": fitted });
+    let tables: Vec<_> = paths.iter().map(|path| read_rows(path, assignments)).try_collect()?;
+    let table_of = tables.iter().enumerate().flat_map(|(index, rows)| vec![index; rows.len()]);
+    let (table_of, mut rows) = (table_of.collect_vec(), tables.into_iter().flatten().collect_vec());
+    let folds = weigh_and_fold(&mut rows);
+
+    let mut fit = Fit::new(&rows, &constants)?;
+    let before = fit.errors();
+    fit.settle()?;
+    let stages = [before, fit.errors(), fit.errors_left_out(&folds)?];
+    let (toml, mut text, constants) = describe_constants(&fit);
+    let mut json = json!({ "constants": constants });
     let mut lines = vec![row!["error", "measurements", "median", "90th percentile"]];
-    let stages =
+    let labels =
         [("before", "before"), ("fitted", "on the fitted rows"), ("left_out", "on rows left out")];
-    for ((key, label), errors) in stages.into_iter().zip(&mut errors) {
-        let Some((median, p90)) = error_quantiles(errors) else { continue };
-        json[key] = json!({ "measurements": errors.len(), "median": median, "p90": p90 });
-        lines.push(row![label, errors.len(), percent(median), percent(p90)]);
+    for ((key, label), errors) in labels.into_iter().zip(stages) {
+        let mut add = |label: String, table: Option<usize>| {
+            let own = errors.iter().filter(|it| table.is_none_or(|table| table == table_of[it.0]));
+            let mut errors = own.map(|it| it.1).collect_vec();
+            let (median, p90) = error_quantiles(&mut errors)?;
+            lines.push(row![label, errors.len(), percent(median), percent(p90)]);
+            Some(json!({ "measurements": errors.len(), "median": median, "p90": p90 }))
+        };
+        let Some(all) = add(label.into(), None) else { continue };
+        json[key] = all;
+        for (table, path) in paths.iter().enumerate().filter(|_| paths.len() > 1) {
+            let own = add(format!("  {}", path.display()), Some(table));
+            json[key]["files"][path.display().to_string()] = own.into();
+        }
     }
     text += &table("<>>>", &lines);
-    text +=
-        "\nRows are left out a model at a time or, where a generation has one model, in turn.\n";
+    text += "\nRows are left out a model at a time or, where there is one model or none, in turn.\n";
     Ok(Calibration { toml, report: Description { text, json } })
+}
+
+/// As a calibration file, as tables and as JSON.
+fn describe_constants(fit: &Fit) -> (String, String, serde_json::Value) {
+    let mut toml = "# Fitted by `tpusim calibrate`. Use it with --calibration.\n".to_owned();
+    let (mut text, mut json) = (String::new(), json!({}));
+    let values = fit.fitted.iter().zip(fit.values()).collect_vec();
+    for generation in fit.generations() {
+        let name = generation.name();
+        _ = write!(toml, "\n[{name}]\n");
+        json[name] = json!({});
+        let mut lines = vec![row![name, "before", "fitted"]];
+        for (it, value) in values.iter().filter(|it| it.0.generation == generation) {
+            _ = writeln!(toml, "{} = {value:e}", it.constant.name);
+            lines.push(row![it.constant.name, it.start, value]);
+            json[name][it.constant.name] = json!(value);
+        }
+        text += &(table("<>>", &lines) + "\n");
+    }
+    (toml, text, json)
 }
 
 fn chosen(names: &[String]) -> Result<Vec<&'static Constant>, Problems> {
@@ -126,13 +140,10 @@ fn chosen(names: &[String]) -> Result<Vec<&'static Constant>, Problems> {
     }
 }
 
-fn read_rows(
-    path: &Path,
-    assignments: &[String],
-) -> Result<IndexMap<Generation, Vec<Row>>, Problems> {
+fn read_rows(path: &Path, assignments: &[String]) -> Result<Vec<Row>, Problems> {
     let whole_file = |message: String| Problems::at(Origin::File(path.into()), message);
     let text = read_text(path)?;
-    let (mut generations, mut problems) = (IndexMap::<_, Vec<Row>>::new(), Problems::default());
+    let (mut rows, mut problems) = (Vec::new(), Problems::default());
     let trials = rows::read(&text, path, assignments)?.trials;
     for (index, trial) in
         trials.filter(|it| !it.measured.is_empty() || it.settings.is_err()).enumerate()
@@ -148,30 +159,41 @@ fn read_rows(
                 scenario: Scenario::read(&settings)?,
                 measured: trial.measured,
                 origin: settings.origin,
+                weight: 1.0,
             })
         });
         match row {
-            Ok(row) => generations.entry(row.scenario.hardware.generation()).or_default().push(row),
+            Ok(row) => rows.push(row),
             Err(found) => problems.extend(found),
         }
     }
     problems.into_result()?;
-    if generations.is_empty() {
+    if rows.is_empty() {
         return Err(whole_file(
             "has no row with a `measured.METRIC` column, such as measured.step_seconds".into(),
         ));
     }
-    Ok(generations)
+    Ok(rows)
 }
 
-/// The fold in which each row is left out.
-fn folds(rows: &[Row]) -> Vec<usize> {
-    let models = rows.iter().map(|row| row.scenario.model()).collect_vec();
-    let firsts = models.iter().map(|model| models.iter().position(|it| it == model)).collect_vec();
-    let distinct = firsts.iter().unique().collect_vec();
-    let fold = |(index, first)| match distinct.len() {
-        1 => index,
-        _ => distinct.iter().position(|&known| known == first).unwrap_or_default(),
+/// The fold in which each row is left out. Rows of one model and generation share their errors, so
+/// `n` of them count as the root of `n`.
+fn weigh_and_fold(rows: &mut [Row]) -> Vec<usize> {
+    let mut models = Vec::new();
+    let mut number = |model| {
+        models.iter().position(|&known| known == model).unwrap_or_else(|| {
+            models.push(model);
+            models.len() - 1
+        })
     };
-    firsts.iter().enumerate().map(|row| fold(row) % MAX_FOLDS).collect()
+    let keys = rows.iter().map(|row| {
+        (row.scenario.model().map(&mut number), row.scenario.hardware.generation())
+    });
+    let (keys, has_several) = (keys.collect_vec(), models.len() > 1);
+    let counts = keys.iter().counts();
+    for (row, key) in rows.iter_mut().zip(&keys).filter(|(_, key)| key.0.is_some()) {
+        row.weight = (counts[key] as f64).sqrt().recip();
+    }
+    let folds = keys.iter().enumerate().map(|(index, key)| key.0.filter(|_| has_several).unwrap_or(index));
+    folds.map(|fold| fold % MAX_FOLDS).collect()
 }

@@ -142,8 +142,9 @@ struct Plan {
 
 #[derive(Args)]
 struct Calibrate {
-    /// A CSV file with one scenario a row, and columns such as measured.step_seconds
-    file: PathBuf,
+    /// CSV files with one scenario a row, and columns such as measured.step_seconds
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
     /// Writes the constants to this file, for --calibration
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -313,23 +314,23 @@ fn plan(Plan { file, output, record: record_path, shared }: Plan) -> Result<Exit
     settings.assign(&shared.assignments())?;
     let Planned { report, winner } = tpusim::plan(&settings)?;
     let stored = winner.as_ref().map_or(Ok(()), |(scenario, record)| {
-        output.map_or(Ok(()), |path| write_output(scenario, &path, &file))?;
+        output.map_or(Ok(()), |path| write_output(scenario, &path, std::slice::from_ref(&file)))?;
         record_path.map_or(Ok(()), |path| store(record, &path, Some(&file)))
     });
     print(&if shared.json { format!("{:#}\n", report.json) } else { report.text })?;
     stored.map(|()| ExitCode::from(u8::from(winner.is_none())))
 }
 
-fn calibrate(Calibrate { file, output, fit, shared }: Calibrate) -> Result<ExitCode, Problems> {
-    let Calibration { toml, report } = tpusim::calibrate(&file, &shared.assignments(), &fit)?;
-    let stored = output.map_or(Ok(()), |path| write_output(&toml, &path, &file));
+fn calibrate(Calibrate { files, output, fit, shared }: Calibrate) -> Result<ExitCode, Problems> {
+    let Calibration { toml, report } = tpusim::calibrate(&files, &shared.assignments(), &fit)?;
+    let stored = output.map_or(Ok(()), |path| write_output(&toml, &path, &files));
     print(&if shared.json { format!("{:#}\n", report.json) } else { report.text })?;
     stored.map(|()| ExitCode::SUCCESS)
 }
 
-/// Writes what `--output` asks for, but never over the file that it was made from.
-fn write_output(text: &str, path: &Path, input: &Path) -> Result<(), Problems> {
-    if path.canonicalize().is_ok_and(|path| Some(path) == input.canonicalize().ok()) {
+/// Writes what `--output` asks for, but never over a file that it was made from.
+fn write_output(text: &str, path: &Path, inputs: &[PathBuf]) -> Result<(), Problems> {
+    if inputs.iter().any(|input| tpusim::is_same_file(input, path)) {
         return Err(Problems::at(
             Origin::Option("--output"),
             "this would overwrite the input file",

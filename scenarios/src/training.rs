@@ -35,8 +35,6 @@ pub(crate) struct Training {
 pub(crate) struct Step {
     pub module: Module,
     pub compiled: Compiled,
-    /// How often the offloaded stacks are filled.
-    trips: f64,
 }
 
 impl Training {
@@ -61,9 +59,7 @@ impl Training {
         let recipe = self.recipe_on(hardware);
         let module = self.model.training_step(&recipe);
         let compiled = compile_model(&module, hardware, hardware.chip().training_matmul_efficiency);
-        let (stages, microbatches) = (recipe.mesh.pipeline, recipe.microbatches);
-        let trips = (microbatches + stages - 1) as f64 / stages.min(microbatches) as f64;
-        Step { module, compiled, trips }
+        Step { module, compiled }
     }
 
     pub fn placement(&self, hardware: &Hardware) -> Placement {
@@ -108,24 +104,7 @@ impl Step {
 
     pub fn seconds(&self, machine: &mut Machine, placement: &Placement) -> Result<f64, Problems> {
         let timing = machine.run(&self.compiled.plan, placement, &[]).map_err(Problems::new)?;
-        let losses = self.losses(timing.total.seconds(), machine.hardware());
-        Ok(timing.total.seconds() + losses.iter().map(|loss| loss.1).sum::<f64>())
-    }
-
-    /// What real steps take beyond the `planned` seconds of devices in lock-step, with its cause.
-    fn losses(&self, planned: f64, hardware: &Hardware) -> [(&'static str, f64); 3] {
-        let chip = hardware.chip();
-        let traffic = self.compiled.cost.sent_bytes * chip.collective_interference;
-        let contended = traffic / chip.device_hbm_bandwidth().0;
-        // What is offloaded crosses PCIe both ways, in each trip of a pipeline or an accumulation.
-        let copies = self.compiled.memory.host.0 as f64 * 2.0 * self.trips;
-        let offloading = copies / chip.pcie_bandwidth.0 * chip.offload_interference;
-        let waited = (planned + contended + offloading) * wait_for_slowest(hardware);
-        [
-            ("contention with collectives", contended),
-            ("contention with offloading", offloading),
-            ("the slowest slice", waited),
-        ]
+        Ok(timing.total.seconds() * (1.0 + wait_for_slowest(machine.hardware())))
     }
 }
 

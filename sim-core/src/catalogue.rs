@@ -132,19 +132,21 @@ figures! {
     row_kernel_efficiency: f64 = fraction,
     /// The same for sorting tokens by their experts, and back.
     routing_efficiency: f64 = fraction,
-    /// The same for a grouped matmul.
+    /// The most that a grouped matmul reaches; its steps, timed as a Pallas kernel's, may reach less.
     grouped_matmul_efficiency: f64 = fraction,
     /// The same for flash attention.
     attention_efficiency: f64 = fraction,
-    /// The same for attention over a paged cache, for a chunk of a prompt.
+    /// The share that attention over a paged cache reaches, for a chunk of a prompt.
     paged_prefill_efficiency: f64 = fraction,
     /// The same for attention over a paged cache, for one token a sequence.
     paged_decode_efficiency: f64 = fraction,
+    /// Time that the latter waits for each sequence's query and first page.
+    paged_sequence_overhead: SimTime = str::parse,
     /// Queries and keys in a block of flash attention, as the generation's recipes set it.
     attention_block: u32 = size,
     /// The share of their speed on their own that matmuls keep within a model's training step.
     training_matmul_efficiency: f64 = fraction,
-    /// The compute time that a training step loses to each byte that it sends, in bytes of HBM traffic.
+    /// The compute time that a program loses to each byte that it sends meanwhile, in bytes of HBM traffic.
     collective_interference: f64 = parse_number,
     /// The compute time that it loses to copies to and from the host, as a share of their time.
     offload_interference: f64 = parse_number,

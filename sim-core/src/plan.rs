@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Bytes, Groups, Pairs, Work};
+use crate::{Bytes, ChipSpec, Groups, Pairs, SimTime, Work};
 
 /// The steps of one launch, in the order that each device issues them.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,8 +36,9 @@ pub struct Parameter(pub u32);
 pub enum Action {
     /// Keeps the device busy.
     Compute(Work),
-    /// Posts a transfer and goes on. It runs beside later steps, and shares links with other
-    /// transfers. If the slot is still in use, the device first waits for it.
+    /// Posts a transfer and, after its [`Transfer::interference`], goes on. It runs beside later
+    /// steps, and shares links with other transfers. If the slot is still in use, the device first
+    /// waits for it.
     Start(Slot, Transfer),
     /// Blocks until the slot's transfer is done; at once if there is none. So a loop's body may
     /// wait for what the previous trip started. A launch ends by waiting for every slot.
@@ -99,6 +100,33 @@ impl Step {
 }
 
 impl Transfer {
+    /// The bytes that one device sends to others, if it goes round a ring.
+    pub fn sent_bytes(&self) -> f64 {
+        let share = match self {
+            Self::Collective { kind, groups, .. } => {
+                let size = f64::from(groups.size());
+                match kind {
+                    CollectiveKind::AllGather => size - 1.0,
+                    CollectiveKind::AllReduce => 2.0 * (size - 1.0) / size,
+                    _ => (size - 1.0) / size,
+                }
+            }
+            Self::ToHost(_) | Self::FromHost(_) => 0.0,
+            _ => 1.0,
+        };
+        self.bytes().0 as f64 * share
+    }
+
+    /// The time that it takes from the compute beside it, by its use of HBM and of the core.
+    pub fn interference(&self, chip: &ChipSpec) -> SimTime {
+        SimTime::from_seconds(match self {
+            Self::ToHost(bytes) | Self::FromHost(bytes) => {
+                bytes.0 as f64 * chip.offload_interference / chip.pcie_bandwidth.0
+            }
+            _ => self.sent_bytes() * chip.collective_interference / chip.device_hbm_bandwidth().0,
+        })
+    }
+
     /// The bytes that one device puts in; for a ragged all-to-all, the mean.
     pub fn bytes(&self) -> Bytes {
         match self {

@@ -1,22 +1,25 @@
 //! Gauss-Newton on the logarithms of the constants and of the predictions.
 //!
-//! Outliers count less (Huber's loss), and a prior holds each constant near its starting value, so
-//! that a few rows cannot send constants which they hardly depend on far away.
+//! Each constant moves by a factor that all generations share, and by a smaller one of each
+//! generation's own. So a generation with few rows learns from the others. Outliers count less
+//! (Huber's loss), and a prior keeps constants that the rows hardly depend on near their start.
 
 use itertools::{Itertools, izip};
-use ndarray::{Array1, Array2, Axis};
-use tpusim_core::ChipSpec;
+use ndarray::{Array1, Array2, Axis, Zip};
+use tpusim_core::{ChipSpec, Generation};
 
 use crate::parallel::Workers;
 use crate::{Origin, Problems, Scenario};
 
-/// How far reruns of one measurement differ, and how far a constant is expected to be off.
+/// How far reruns of one measurement differ.
 const NOISE: f64 = 0.03;
-const PRIOR: f64 = 0.4;
+/// How far a generation's own factor is expected to be from 1, as a share of the constant's doubt.
+const OWN_DOUBT: f64 = 0.25;
 /// Of a constant's logarithm: the step that finds a slope, and the longest step taken.
 const PROBE: f64 = 0.05;
 const LONGEST_STEP: f64 = 0.5;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 6;
+const SWEEPS: usize = 200;
 /// A constant that moves no prediction by this share of its own change is left alone.
 const LEAST_SLOPE: f64 = 0.003;
 
@@ -24,88 +27,160 @@ pub(super) struct Constant {
     pub name: &'static str,
     pub of: fn(&ChipSpec) -> f64,
     pub most: f64,
+    /// How far its logarithm is expected to be off.
+    pub doubt: f64,
 }
 
 pub(super) struct Row {
     pub scenario: Scenario,
     pub measured: Vec<(String, f64)>,
     pub origin: Origin,
+    pub weight: f64,
 }
 
-type Values = Vec<(&'static Constant, f64)>;
+/// A constant that one generation's rows depend on.
+#[derive(Clone, Copy)]
+pub(super) struct Fitted {
+    pub constant: &'static Constant,
+    pub generation: Generation,
+    pub start: f64,
+}
 
-pub(super) struct Fitter(Workers);
+/// A factor's logarithm, and the indices of the constants that it multiplies.
+#[derive(Clone)]
+struct Factor {
+    log: f64,
+    doubt: f64,
+    members: Vec<usize>,
+}
 
-impl Fitter {
-    pub fn new() -> Self {
-        Self(Workers::new())
+pub(super) struct Fit<'a> {
+    workers: Workers,
+    rows: &'a [Row],
+    pub fitted: Vec<Fitted>,
+    factors: Vec<Factor>,
+    /// For each measurement: its row, the logarithm of its prediction over it, and its slopes.
+    row_of: Vec<usize>,
+    residuals: Array1<f64>,
+    slopes: Array2<f64>,
+}
+
+impl<'a> Fit<'a> {
+    /// At the constants that each generation's first row has.
+    pub fn new(rows: &'a [Row], constants: &[&'static Constant]) -> Result<Self, Problems> {
+        let firsts = rows.iter().map(|row| &row.scenario.hardware).unique_by(|it| it.generation());
+        let pairs = constants.iter().cartesian_product(firsts.collect_vec());
+        let fitted = pairs.map(|(&constant, hardware)| Fitted {
+            constant,
+            generation: hardware.generation(),
+            start: (constant.of)(hardware.chip()),
+        });
+        let row_of = rows.iter().enumerate().flat_map(|(index, row)| vec![index; row.measured.len()]);
+        let mut fit = Self {
+            workers: Workers::new(),
+            rows,
+            fitted: fitted.filter(|it| it.start > 0.0).collect(),
+            factors: Vec::new(),
+            row_of: row_of.collect(),
+            residuals: Array1::zeros(0),
+            slopes: Array2::zeros((0, 0)),
+        };
+        fit.linearise()?;
+        let matters = |column: &usize| fit.slopes.column(*column).iter().any(|it| it.abs() > LEAST_SLOPE);
+        let kept = (0..fit.fitted.len()).filter(matters).collect_vec();
+        fit.slopes = fit.slopes.select(Axis(1), &kept);
+        fit.fitted = kept.into_iter().map(|index| fit.fitted[index]).collect();
+        for (doubt, members) in fit.groups() {
+            let own = members.iter().map(|&it| (doubt * OWN_DOUBT, vec![it])).collect_vec();
+            let all = own.into_iter().chain([(doubt, members)]);
+            fit.factors.extend(all.map(|(doubt, members)| Factor { log: 0.0, doubt, members }));
+        }
+        Ok(fit)
     }
 
-    /// The absolute relative error of each measurement.
-    pub fn errors(
-        &mut self,
-        rows: &[&Row],
-        values: &[(&Constant, f64)],
-    ) -> Result<Vec<f64>, Problems> {
-        Ok(self.residuals(rows, values)?.iter().map(|log| log.exp_m1().abs()).collect())
-    }
-
-    pub fn fit(
-        &mut self,
-        rows: &[&Row],
-        constants: &[&'static Constant],
-    ) -> Result<Values, Problems> {
-        let chip = rows[0].scenario.hardware.chip();
-        let start =
-            constants.iter().map(|&it| (it, (it.of)(chip))).filter(|it| it.1 > 0.0).collect_vec();
-        let slopes = self.slopes(rows, &start)?.1;
-        let matters =
-            slopes.columns().into_iter().map(|it| it.iter().any(|slope| slope.abs() > LEAST_SLOPE));
-        let start = izip!(start, matters).filter(|it| it.1).map(|it| it.0).collect_vec();
-        let mut values = start.clone();
+    pub fn settle(&mut self) -> Result<(), Problems> {
         for _ in 0..ROUNDS {
-            let (residuals, slopes) = self.slopes(rows, &values)?;
-            let moved = izip!(&values, &start).map(|(now, first)| (now.1 / first.1).ln()).collect();
-            let room =
-                values.iter().map(|(constant, value)| (constant.most / value).ln()).collect();
-            let step = solve(&residuals, &slopes, &moved, &room);
-            izip!(&mut values, &step).for_each(|(value, step)| value.1 *= step.exp());
-            if step.iter().all(|step| step.abs() < 0.005) {
+            let next = self.step(|_| true, LONGEST_STEP);
+            let longest = izip!(&next, &self.factors).map(|(a, b)| (a.log - b.log).abs());
+            let is_settled = longest.fold(0.0, f64::max) < 0.005;
+            self.factors = next;
+            self.linearise()?;
+            if is_settled {
                 break;
             }
         }
-        let rounded = |value: f64| format!("{value:.2e}").parse().unwrap_or(value);
-        Ok(values.into_iter().map(|(constant, value)| (constant, rounded(value))).collect())
+        Ok(())
     }
 
-    /// The residuals, and a column of their slopes for each constant.
-    fn slopes(
-        &mut self,
-        rows: &[&Row],
-        values: &Values,
-    ) -> Result<(Array1<f64>, Array2<f64>), Problems> {
-        let residuals = self.residuals(rows, values)?;
-        let mut slopes = Array2::zeros((residuals.len(), values.len()));
-        for (index, mut column) in slopes.axis_iter_mut(Axis(1)).enumerate() {
-            let mut probe = values.clone();
-            probe[index].1 *= (-PROBE).exp();
-            column.assign(&((&residuals - &self.residuals(rows, &probe)?) / PROBE));
+    /// Of each fitted constant, to three figures.
+    pub fn values(&self) -> Vec<f64> {
+        self.values_for(&self.factors)
+    }
+
+    pub fn generations(&self) -> impl Iterator<Item = Generation> {
+        self.rows.iter().map(|row| row.scenario.hardware.generation()).unique()
+    }
+
+    /// Each measurement's row, and its absolute relative error.
+    pub fn errors(&self) -> Vec<(usize, f64)> {
+        self.row_of.iter().copied().zip(self.residuals.iter().map(error)).collect()
+    }
+
+    /// The same, each after a fit without the rows of its fold.
+    pub fn errors_left_out(&mut self, folds: &[usize]) -> Result<Vec<(usize, f64)>, Problems> {
+        let mut errors = Vec::new();
+        for &fold in folds.iter().unique().filter(|_| folds.len() > 1) {
+            let values = self.values_for(&self.step(|row| folds[row] != fold, f64::MAX));
+            let rows = self.rows.iter().zip(folds).filter(|it| *it.1 == fold).map(|it| it.0);
+            let residuals = self.predict(&rows.collect_vec(), &values)?;
+            let left_out = self.row_of.iter().copied().filter(|&row| folds[row] == fold);
+            errors.extend(left_out.zip(residuals.iter().map(error)));
         }
-        Ok((residuals, slopes))
+        Ok(errors)
+    }
+
+    /// The doubt of each constant, and its indices for all generations.
+    fn groups(&self) -> Vec<(f64, Vec<usize>)> {
+        let groups = (0..self.fitted.len()).chunk_by(|&it| self.fitted[it].constant.name);
+        let groups = groups.into_iter().map(|(_, members)| members.collect_vec());
+        groups.map(|members| (self.fitted[members[0]].constant.doubt, members)).collect()
+    }
+
+    fn values_for(&self, factors: &[Factor]) -> Vec<f64> {
+        let mut values = self.fitted.iter().map(|it| it.start).collect_vec();
+        for factor in factors {
+            factor.members.iter().for_each(|&member| values[member] *= factor.log.exp());
+        }
+        let rounded = |value: f64| format!("{value:.2e}").parse().unwrap_or(value);
+        izip!(values, &self.fitted).map(|(value, it)| rounded(value).min(it.constant.most)).collect()
+    }
+
+    /// A row depends on one generation's constants, so one run finds a constant's slopes for all.
+    fn linearise(&mut self) -> Result<(), Problems> {
+        let (rows, values) = (self.rows.iter().collect_vec(), self.values());
+        self.residuals = self.predict(&rows, &values)?;
+        self.slopes = Array2::zeros((self.residuals.len(), values.len()));
+        for (_, members) in self.groups() {
+            let mut probe = values.clone();
+            members.iter().for_each(|&member| probe[member] *= (-PROBE).exp());
+            let slopes = (self.predict(&rows, &probe)? - &self.residuals) / -PROBE;
+            for (&member, (at, &row)) in members.iter().cartesian_product(self.row_of.iter().enumerate()) {
+                if rows[row].scenario.hardware.generation() == self.fitted[member].generation {
+                    self.slopes[[at, member]] = slopes[at];
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The logarithm of each prediction over its measurement.
-    fn residuals(
-        &mut self,
-        rows: &[&Row],
-        values: &[(&Constant, f64)],
-    ) -> Result<Array1<f64>, Problems> {
-        let results = self.0.map(rows, |machines, row| {
+    fn predict(&mut self, rows: &[&Row], values: &[f64]) -> Result<Array1<f64>, Problems> {
+        let results = self.workers.map(rows, |machines, row| {
             let hardware = &row.scenario.hardware;
             let mut chip = hardware.chip().clone();
-            for (constant, value) in values {
-                chip.set(constant.name, &value.min(constant.most).to_string())
-                    .map_err(Problems::new)?;
+            let own = izip!(&self.fitted, values).filter(|it| it.0.generation == hardware.generation());
+            for (Fitted { constant, .. }, value) in own {
+                chip.set(constant.name, &value.to_string()).map_err(Problems::new)?;
             }
             let hardware = hardware.clone().with_chip(chip).map_err(Problems::new)?;
             let record = row.scenario.run_on(&hardware, machines)?;
@@ -119,28 +194,47 @@ impl Fitter {
         });
         results.into_iter().flatten_ok().collect()
     }
+
+    /// The factors that minimise the linearised loss of some rows. Coordinate descent keeps each
+    /// constant within its bound.
+    fn step(&self, is_used: impl Fn(usize) -> bool, longest: f64) -> Vec<Factor> {
+        let weight = |&row: &usize| if is_used(row) { self.rows[row].weight } else { 0.0 };
+        let weights: Array1<f64> = self.row_of.iter().map(weight).collect();
+        let column = |it: &Factor| self.slopes.select(Axis(1), &it.members).sum_axis(Axis(1));
+        let columns = self.factors.iter().map(column).collect_vec();
+        let room = izip!(&self.fitted, self.values()).map(|(it, now)| (it.constant.most / now).ln());
+        let mut room = room.collect_vec();
+        let (mut factors, mut left) = (self.factors.clone(), self.residuals.clone());
+        for _ in 0..SWEEPS {
+            for (factor, before, column) in izip!(&mut factors, &self.factors, &columns) {
+                let most = factor.members.iter().map(|&it| room[it]).fold(f64::MAX, f64::min);
+                let next = (factor.log + best_change(factor, column, &weights, &left).min(most))
+                    .clamp(before.log - longest, before.log + longest);
+                left.scaled_add(next - factor.log, column);
+                factor.members.iter().for_each(|&member| room[member] -= next - factor.log);
+                factor.log = next;
+            }
+        }
+        factors
+    }
 }
 
-/// The step that minimises the linearised loss, by coordinate descent, which keeps to the bounds.
-fn solve(
+fn best_change(
+    factor: &Factor,
+    slopes: &Array1<f64>,
+    weights: &Array1<f64>,
     residuals: &Array1<f64>,
-    slopes: &Array2<f64>,
-    moved: &Array1<f64>,
-    room: &Array1<f64>,
-) -> Array1<f64> {
-    const SWEEPS: usize = 300;
-    let (mut step, mut left) = (Array1::zeros(moved.len()), residuals.clone());
-    let stiffness = (NOISE / PRIOR).powi(2);
-    for _ in 0..SWEEPS {
-        let weights = left.mapv(|residual| (NOISE / residual.abs()).min(1.0));
-        for (index, column) in slopes.columns().into_iter().enumerate() {
-            let weighted = &column * &weights;
-            let pull = weighted.dot(&left) + stiffness * (moved[index] + step[index]);
-            let best: f64 = step[index] - pull / (weighted.dot(&column) + stiffness);
-            let next = best.clamp(-LONGEST_STEP, LONGEST_STEP).min(room[index]);
-            left.scaled_add(next - step[index], &column);
-            step[index] = next;
-        }
-    }
-    step
+) -> f64 {
+    let stiffness = (NOISE / factor.doubt).powi(2);
+    let (mut pull, mut curvature) = (stiffness * factor.log, stiffness);
+    Zip::from(slopes).and(weights).and(residuals).for_each(|slope, weight, residual| {
+        let weighted = slope * weight * (NOISE / residual.abs()).min(1.0);
+        pull += weighted * residual;
+        curvature += weighted * slope;
+    });
+    -pull / curvature
+}
+
+fn error(residual: &f64) -> f64 {
+    residual.exp_m1().abs()
 }

@@ -6,7 +6,7 @@ use tpusim_models::Holding;
 use tpusim_reports::text::bytes;
 use tpusim_reports::{Op, Record};
 
-use super::{Step, Training};
+use super::{Step, Training, wait_for_slowest};
 use crate::Problems;
 use crate::hosts::Started;
 use crate::program::profile_program;
@@ -26,12 +26,12 @@ impl Training {
         let (step, placement) = (self.compile(&hardware), self.placement(&hardware));
         profile_program(&step.module, &step.compiled, &placement, machine, record)?;
         let program = record.programs.last_mut().expect("it was just added");
-        for (cause, seconds) in step.losses(program.seconds, &hardware) {
-            let op =
-                Op { name: cause.into(), kind: cause.into(), calls: 1, seconds, ..Op::default() };
-            program.ops.extend((seconds > 0.0).then_some(op));
-            program.seconds += seconds;
-            program.exposed_seconds += seconds;
+        let waited = program.seconds * wait_for_slowest(&hardware);
+        if waited > 0.0 {
+            let [name, kind] = ["the slowest slice"; 2].map(String::from);
+            program.ops.push(Op { name, kind, calls: 1, seconds: waited, ..Op::default() });
+            program.seconds += waited;
+            program.exposed_seconds += waited;
         }
         for op in program.ops.iter_mut().filter(|op| op.name == "optimizer") {
             op.kind.clone_from(&op.name);

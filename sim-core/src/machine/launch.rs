@@ -107,17 +107,22 @@ impl<'a> Launch<'a> {
         self.wait(slot)?;
         let demand = self.machine.post(transfer, self.placement)?;
         let (started, left) = (self.machine.now, demand.latency + demand.streaming);
+        let lost = transfer.interference(self.machine.hardware.chip()).min(demand.streaming);
         self.flights.push(Flight { slot, tag, transfer, demand, started, left, speed: 1.0 });
         self.land_and_share();
-        Ok(())
+        self.wait_at_most(slot, lost)
     }
 
     fn wait(&mut self, slot: Slot) -> Result<(), RunError> {
+        self.wait_at_most(slot, SimTime(u128::MAX))
+    }
+
+    fn wait_at_most(&mut self, slot: Slot, mut left: SimTime) -> Result<(), RunError> {
         let awaited = |launch: &Self| launch.flights.iter().find(|f| f.slot == slot).map(|f| f.tag);
-        let Some(tag) = awaited(self) else { return Ok(()) };
+        let Some(tag) = awaited(self).filter(|_| left > SimTime::ZERO) else { return Ok(()) };
         let start = self.machine.now;
-        while awaited(self).is_some() {
-            self.advance(SimTime(u128::MAX))?;
+        while left > SimTime::ZERO && awaited(self).is_some() {
+            left = left - self.advance(left)?;
         }
         let span = self.span_since(start, tag, SpanKind::Wait);
         self.journal.push(Entry { span, overlapped: SimTime::ZERO, demand: None });

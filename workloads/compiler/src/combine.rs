@@ -40,7 +40,6 @@ pub(crate) fn combine_all_reduces(graph: &mut Graph) {
                 && let Transfer::Collective { bytes, .. } = &mut joined.transfer
             {
                 *bytes += other.transfer.bytes();
-                joined.sent_bytes += other.sent_bytes;
             }
         }
         if !latest.is_empty() {

@@ -106,7 +106,7 @@ impl Emitter<'_> {
         match &node.role {
             Role::Transfer(movement) => {
                 summary.crosses_slices = movement.route.crosses_slices;
-                summary.sent_bytes = Bytes(movement.sent_bytes as u64);
+                summary.sent_bytes = Bytes(movement.transfer.sent_bytes() as u64);
                 (summary.axes, summary.reason) = (movement.route.axes.clone(), movement.reason);
             }
             Role::Untimed(_) => summary.timed = false,
@@ -120,9 +120,13 @@ impl Emitter<'_> {
         summary.padding = (padded - unpadded) / padded.max(1.0);
         summary.tile = node.outputs.first().map(|&output| self.graph.arrays[output].ty.clone());
         (summary.mxu_flops, summary.live_bytes) = (work.mxu_flops, Bytes(self.live_bytes));
-        self.cost.flops += summary.flops * count;
-        self.cost.transcendentals += work.transcendentals * count;
-        self.cost.bytes_accessed += summary.hbm_bytes.0 as f64 * count;
+        let counted = [summary.flops, work.transcendentals, summary.hbm_bytes.0 as f64];
+        let stated = node.op.and_then(|op| self.module.mosaics.get(&op)?.cost_estimate);
+        let is_kernel = matches!(node.role, Role::Alone(crate::mosaic::KIND, _));
+        let [flops, transcendentals, bytes] = stated.filter(|_| is_kernel).unwrap_or(counted);
+        self.cost.flops += flops * count;
+        self.cost.transcendentals += transcendentals * count;
+        self.cost.bytes_accessed += bytes * count;
         self.cost.sent_bytes += summary.sent_bytes.0 as f64 * count;
         self.tag(summary)
     }

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use tpusim_ir::SecondaryMap;
 
 use crate::graph::{ArrayId, Arrays, BlockId, Class, Graph, Node, NodeId, Role, Space};
+use crate::price::LANES;
 
 /// The most nodes, and the most arrays read, in an expression that is done again by each user.
 const MAX_INLINED_NODES: u32 = 24;
@@ -84,6 +85,10 @@ impl Fuser<'_> {
         for node in blocks[block].nodes.iter().rev().map(|&node| &nodes[node]) {
             let count = match node.role {
                 _ if self.is_optimized => node.inputs.len(),
+                Role::Slice if splits_registers(self.graph, node) => {
+                    self.states[node.outputs[0]].needs_buffer = true;
+                    1
+                }
                 Role::View => usize::from(self.states[node.outputs[0]].needs_buffer),
                 Role::Map | Role::Move | Role::Slice | Role::Reduce | Role::Matmul => 0,
                 Role::Update | Role::Gather | Role::Scatter => node.outputs.len(),
@@ -306,4 +311,11 @@ impl Fuser<'_> {
                 .iter()
                 .all(|&node| matches!(self.graph.nodes[node].role, Role::Map | Role::Move))
     }
+}
+
+/// Whether a slice takes part of each register's lanes, as a rotary embedding's halves do. The TPU
+/// compiler gives that a kernel of its own.
+fn splits_registers(graph: &Graph, slice: &Node) -> bool {
+    let [whole, part] = [slice.inputs[0], slice.outputs[0]].map(|it| &graph.arrays[it].ty.dims[..]);
+    matches!((whole, part), ([_, .., from], [.., to @ (2..)]) if from % LANES == 0 && to < from && to % LANES != 0)
 }

@@ -129,8 +129,6 @@ pub(crate) enum Role {
 #[derive(Clone, Debug)]
 pub(crate) struct Movement {
     pub transfer: Transfer,
-    /// What each device sends to others, by the usual ring algorithms.
-    pub sent_bytes: f64,
     pub route: Route,
     /// Why the compiler added it; `None` if the program asks for it.
     pub reason: Option<&'static str>,

@@ -14,10 +14,9 @@ use tpusim_ir::mosaic::Mosaic;
 use tpusim_ir::{BinaryOp, Module, OpId, OpKind, TensorType};
 
 pub use self::limits::refuse_kernels;
-use self::walk::{Load, Steering};
+use self::walk::Steering;
 use crate::Compiled;
-use crate::graph::Role;
-use crate::price::{Price, dot_shape, element_ops, product};
+use crate::price::{Load, dot_shape, element_ops, product};
 
 /// The kind of op. Its traffic to HBM is what its blocks and copies move, not its whole operands.
 pub(crate) const KIND: &str = "pallas kernel";
@@ -25,30 +24,31 @@ pub(crate) const KIND: &str = "pallas kernel";
 /// A core has this many, and reductions along rows use them all.
 const CROSS_LANE_UNITS: f64 = 2.0;
 
+/// What a kernel's steps come to.
+#[derive(Clone)]
+pub(crate) struct Pallas {
+    pub work: Work,
+    pub flops: f64,
+    /// Its steps depend on values that are not known.
+    pub is_guessed: bool,
+}
+
 /// Prices a module's kernels, each distinct one once.
 #[derive(Default)]
 pub(crate) struct Kernels {
     constants: Option<constants::Constants>,
-    priced: FxHashMap<(usize, Steering), (Work, f64, bool)>,
+    priced: FxHashMap<(usize, Steering), Pallas>,
 }
 
 impl Kernels {
-    /// Also says whether the kernel's steps depend on values that are not known.
-    pub fn price(&mut self, module: &Module, op: OpId, chip: &ChipSpec) -> Option<(Price, bool)> {
-        let (kernel, OpKind::CustomCall(call)) = (module.mosaics.get(&op)?, &module[op].kind)
-        else {
-            return None;
-        };
+    /// `None` if the op is no Pallas kernel.
+    pub fn price(&mut self, module: &Module, op: OpId, chip: &ChipSpec) -> Option<&Pallas> {
+        let kernel = module.mosaics.get(&op)?;
         let constants = self.constants.get_or_insert_with(|| constants::Constants::new(module));
         let steering = module[op].operands[..kernel.steering_operands()].iter();
         let steering = steering.map(|&value| constants.integers(module, value)).collect_vec();
         let priced = self.priced.entry((Arc::as_ptr(kernel).addr(), steering));
-        let (work, flops, is_guessed) =
-            priced.or_insert_with_key(|key| work_of(kernel, &key.1, chip)).clone();
-        let mut aliases = call.aliases.clone();
-        aliases
-            .retain(|pair| pair.0 < module[op].results.len() && pair.1 < module[op].operands.len());
-        Some((Price { role: Role::Alone(KIND, aliases), work, flops }, is_guessed))
+        Some(priced.or_insert_with_key(|key| work_of(kernel, &key.1, chip)))
     }
 }
 
@@ -77,25 +77,25 @@ impl Compiled {
                 op.and_then(|op| module.mosaics.get(&op).zip(steering.get(&op)))
             {
                 let values = values.iter().cloned().map(Some).collect();
-                *work = Work { kernels: work.kernels, ..work_of(kernel, &values, chip).0 };
+                *work = Work { kernels: work.kernels, ..work_of(kernel, &values, chip).work };
             }
         });
         plan
     }
 }
 
-fn work_of(kernel: &Mosaic, steering: &Steering, chip: &ChipSpec) -> (Work, f64, bool) {
+fn work_of(kernel: &Mosaic, steering: &Steering, chip: &ChipSpec) -> Pallas {
     let loads = kernel.computations.iter().map(|module| load_of(module, chip)).collect_vec();
     let walked = walk::walk(kernel, steering, &loads, chip);
     let Load { mxu_flops, flops, hbm_bytes, .. } = walked.load;
     let mut work = Work { mxu_flops, hbm_bytes: Bytes(hbm_bytes as u64), ..Work::default() };
     work.stall_seconds = (walked.seconds - work.seconds(chip)).max(0.0);
-    (work, flops, walked.is_guessed)
+    Pallas { work, flops, is_guessed: walked.is_guessed }
 }
 
-/// One stretch of vector arithmetic, whose values stay in registers and VMEM.
+/// One stretch of vector arithmetic.
 fn load_of(module: &Module, chip: &ChipSpec) -> Load {
-    let (mut load, mut vector) = (Load::default(), Work::default());
+    let (mut work, mut flops) = (Work::default(), 0.0);
     let definitions = module.definitions();
     let is_constant =
         |value| definitions[value].is_some_and(|op| matches!(module[op].kind, OpKind::Constant(_)));
@@ -107,32 +107,32 @@ fn load_of(module: &Module, chip: &ChipSpec) -> Load {
         match &op.kind {
             // A power of a constant is `exp2`, which the hardware has.
             OpKind::Binary(BinaryOp::Power) if is_constant(operand) => {
-                vector.transcendentals += lanes(output);
+                work.transcendentals += lanes(output);
             }
             kind if kind.is_elementwise() => {
                 let (each, transcendentals) = element_ops(kind, input.dtype);
-                vector.vpu_ops += each * lanes(output);
-                vector.transcendentals += transcendentals * lanes(output);
+                work.vpu_ops += each * lanes(output);
+                work.transcendentals += transcendentals * lanes(output);
             }
             OpKind::DotGeneral(dot) => {
                 let rhs = &module[op.operands[1]];
                 let shape = dot_shape(dot, input, rhs);
                 let matmul = product(shape, [input.dtype, rhs.dtype], dot.precision);
-                load.mxu_flops += matmul.mxu_flops(chip);
-                load.flops += matmul.flops();
+                work.mxu_flops += matmul.mxu_flops(chip);
+                flops += matmul.flops();
             }
             OpKind::Reduce { dimensions } => {
-                vector.vpu_ops += lanes(input);
+                work.vpu_ops += lanes(input);
                 if dimensions.contains(&(input.rank().max(1) - 1)) {
-                    vector.shuffles += rows(input) / CROSS_LANE_UNITS;
+                    work.shuffles += rows(input) / CROSS_LANE_UNITS;
                 }
             }
-            OpKind::Transpose { .. } | OpKind::Gather(_) => vector.shuffles += lanes(output),
-            OpKind::Composite(_) => vector.transcendentals += lanes(output),
+            OpKind::Transpose { .. } | OpKind::Gather(_) => work.shuffles += lanes(output),
+            OpKind::Composite(_) => work.transcendentals += lanes(output),
             _ => {}
         }
     }
-    Load { vector_seconds: vector.seconds(chip) / chip.pallas_vector_efficiency, ..load }
+    Load::of(&work, flops, chip)
 }
 
 /// The elements of the registers that hold a vector. A scalar takes none.

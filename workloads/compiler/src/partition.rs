@@ -279,6 +279,10 @@ impl Partitioner<'_> {
             ids.iter().map(|&id| &self.graph.arrays[id]).collect::<SmallVec<[_; 4]>>()
         };
         let (module, hardware) = (self.module, self.hardware);
+        let pallas = self.kernels.price(module, id, hardware.chip());
+        if pallas.is_some_and(|pallas| pallas.is_guessed) {
+            self.unknowns.push(Unknown { op: id, kind: crate::UnknownKind::Steps, assumed: 0 });
+        }
         let mut price = Pricer {
             module,
             hardware,
@@ -286,13 +290,9 @@ impl Partitioner<'_> {
             inputs: &arrays(&inputs),
             outputs: &arrays(&outputs),
             factors: &factors,
+            pallas,
         }
         .price();
-        if let Some((own, is_guessed)) = self.kernels.price(module, id, hardware.chip()) {
-            let unknown = Unknown { op: id, kind: crate::UnknownKind::Steps, assumed: 0 };
-            self.unknowns.extend(is_guessed.then_some(unknown));
-            price = own;
-        }
         let is_on_host = |arrays: &Arrays| {
             arrays.first().is_some_and(|&array| self.graph.arrays[array].space == Space::Host)
         };

@@ -1,7 +1,10 @@
 //! The work of each op on one device's tiles, and the way that it touches memory.
 
+mod grid;
+mod kernel;
 mod matmul;
 
+pub(crate) use grid::Load;
 pub(crate) use matmul::{ROUGH, dot_shape, product};
 
 use tpusim_core::{Bytes, Hardware, Work};
@@ -9,6 +12,7 @@ use tpusim_ir::{BinaryOp, DType, Literal, Module, OpId, OpKind, RegionId, UnaryO
 
 use crate::graph::{Array, Role};
 use crate::layout::{default_layout, tile_rows};
+use crate::mosaic::{self, Pallas};
 
 /// Vector operations to widen an f16 or narrow one, which no TPU does in hardware.
 pub(crate) const F16_CONVERSION: f64 = 13.6;
@@ -16,7 +20,7 @@ pub(crate) const F16_CONVERSION: f64 = 13.6;
 const SORT_STEP: f64 = 48.0;
 /// Vector operations for 32 random bits: 20 rounds of Threefry make 64.
 const RANDOM_WORD: f64 = 55.0;
-const LANES: usize = 128;
+pub(crate) const LANES: usize = 128;
 
 pub(crate) struct Price {
     pub role: Role,
@@ -33,6 +37,7 @@ pub(crate) struct Pricer<'a> {
     pub outputs: &'a [&'a Array],
     /// The size on this device of each factor of a kernel's rule.
     pub factors: &'a [usize],
+    pub pallas: Option<&'a Pallas>,
 }
 
 impl Pricer<'_> {
@@ -134,6 +139,9 @@ impl Pricer<'_> {
         let mut aliases =
             if let OpKind::CustomCall(call) = kind { call.aliases.clone() } else { Vec::new() };
         aliases.retain(|&(output, input)| output < self.outputs.len() && input < self.inputs.len());
+        if let Some(Pallas { work, flops, .. }) = self.pallas.cloned() {
+            return Price { role: Role::Alone(mosaic::KIND, aliases), work, flops };
+        }
         if let Some(kernel) = self.module.kernels.get(&self.op) {
             return self.kernel(kernel, aliases);
         }

@@ -150,12 +150,12 @@ fn transfer_seconds(movement: &Movement, chip: &ChipSpec) -> f64 {
         _ => 2.0,
     };
     if movement.route.crosses_slices {
-        return 1.2 * movement.sent_bytes / chip.dcn_bandwidth.0
+        return 1.2 * movement.transfer.sent_bytes() / chip.dcn_bandwidth.0
             + size * chip.dcn_latency.seconds();
     }
     // Larger groups span more axes of the torus, and so use more links.
     let links = (size.log2() / 2.5).max(1.0);
-    movement.sent_bytes / (links * chip.link_bandwidth.0)
+    movement.transfer.sent_bytes() / (links * chip.link_bandwidth.0)
         + 4.0 * size.sqrt() * chip.hop_latency.seconds()
 }
 

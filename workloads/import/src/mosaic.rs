@@ -58,8 +58,11 @@ fn read_kernel(config: &str, counts: [usize; 2]) -> Result<Mosaic> {
     let document = read_bytecode(&body.or_else(|error| malformed(error.to_string()))?)?;
     let mut kernel = Reader::new(&document).kernel(counts)?;
     // A dump writes 64-bit integers as strings.
-    let limit = &config["scoped_memory_configs"][0]["size"];
-    kernel.vmem_limit = limit.as_u64().or_else(|| limit.as_str()?.parse().ok());
+    let count = |it: &serde_json::Value| it.as_u64().or_else(|| it.as_str()?.parse().ok());
+    kernel.vmem_limit = count(&config["scoped_memory_configs"][0]["size"]);
+    kernel.cost_estimate = call.get("cost_estimate").map(|cost| {
+        ["flops", "transcendentals", "bytes_accessed"].map(|it| count(&cost[it]).unwrap_or(0) as f64)
+    });
     kernel.checks_semaphores = call["disable_semaphore_checks"] != true;
     kernel.checks_bounds = call["disable_bounds_checks"] != true;
     Ok(kernel)
@@ -155,6 +158,8 @@ impl<'a> Reader<'a> {
 
     fn window(&mut self, memory: usize, parameters: &Attr, function: &Block) -> Result<()> {
         let Mosaic { grid, memories, .. } = &self.kernel;
+        let mut axes = grid.iter().zip(&function.arguments);
+        let moves = axes.any(|(axis, it)| axis.extent != Some(1) && self.uses[it.0 as usize] > 0);
         let shared =
             grid.iter().map(|axis| axis.index).chain(memories.iter().map(|it| it.register));
         self.aliases.extend(function.arguments.iter().map(|argument| argument.0).zip(shared));
@@ -166,8 +171,13 @@ impl<'a> Reader<'a> {
             return malformed("a window's padding has another rank than its block");
         }
         let is_single = parameters.get("pipeline_mode").and_then(inside) == Some("synchronous");
-        let index_map = self.block(function, &indices)?;
-        let window = Window { index_map, indices, padding, buffers: if is_single { 1 } else { 2 } };
+        let window = Window {
+            index_map: self.block(function, &indices)?,
+            indices,
+            padding,
+            buffers: if moves && !is_single { 2 } else { 1 },
+            is_restored: parameters.get("revisit_mode").and_then(inside) == Some("any"),
+        };
         self.kernel.memories[memory].window = Some(window);
         self.roots.insert(self.kernel.memories[memory].register, memory);
         Ok(())

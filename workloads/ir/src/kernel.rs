@@ -17,11 +17,11 @@ use crate::{DType, Dims, Module, OpId, Rule};
 /// let out = builder.module[q].clone();
 /// let op = builder.op(OpKind::CustomCall(Box::new(call)), &[q, kv, kv], [out], &[]);
 ///
-/// let causal = 0.5;
 /// let kernel = Kernel::new(&builder.module, op, "bs(kg)d,btkd,btkd->bs(kg)d", "td")?
-///     .matmul(["bkg", "s", "d", "t"], DType::Bf16, causal)
-///     .matmul(["bkg", "s", "t", "d"], DType::Bf16, causal)
-///     .vector("bkgst", 8.0 * causal, causal);
+///     .matmul(["bkg", "s", "d", "t"], DType::Bf16)
+///     .matmul(["bkg", "s", "t", "d"], DType::Bf16)
+///     .vector("bkgst", 8.0, 1.0)
+///     .masked(0.5);
 /// builder.module.kernels.insert(op, kernel.into());
 /// # Ok::<(), String>(())
 /// ```
@@ -30,11 +30,15 @@ pub struct Kernel {
     pub rule: Rule,
     pub matmuls: Vec<KernelMatmul>,
     pub loops: Vec<KernelLoop>,
+    /// The axes along which it takes blocks in steps, as a Pallas kernel does, outermost first.
+    pub grid: Vec<KernelAxis>,
+    /// The share of its work that is done: below 1 where a mask lets blocks be skipped.
+    pub share: f64,
     pub style: KernelStyle,
     letters: Vec<char>,
 }
 
-/// Which family of kernels one belongs to. Each reaches its own share of a chip's ideal speed.
+/// Which family of kernels one belongs to. Each has a limit to its share of a chip's ideal speed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KernelStyle {
     /// As fast as its work allows.
@@ -59,8 +63,15 @@ pub struct KernelMatmul {
     /// The factors of the batch, the rows, the contraction and the columns.
     pub factors: [Dims; 4],
     pub dtype: DType,
-    /// How many such products there are: below 1 where a mask lets blocks be skipped.
-    pub count: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct KernelAxis {
+    pub factors: Dims,
+    /// The most points of the space that they span which one step takes.
+    pub block: usize,
+    /// They span one of many groups that lie end to end, whatever the blocks.
+    pub is_ragged: bool,
 }
 
 /// Vector work on each point of the space that `factors` span.
@@ -77,18 +88,28 @@ impl Kernel {
         let tensors = module[op].operands.iter().chain(&module[op].results);
         let types: Vec<_> = tensors.map(|&value| &module[value]).collect();
         let (rule, letters) = Rule::einsum(einsum, whole, &types)?;
-        let style = KernelStyle::default();
-        Ok(Self { rule, matmuls: Vec::new(), loops: Vec::new(), style, letters })
+        let (matmuls, loops, grid, style) = Default::default();
+        Ok(Self { rule, matmuls, loops, grid, share: 1.0, style, letters })
     }
 
     pub fn styled(self, style: KernelStyle) -> Self {
         Self { style, ..self }
     }
 
-    /// Adds `count` products, given the letters of their batch, rows, contraction and columns.
-    pub fn matmul(mut self, letters: [&str; 4], dtype: DType, count: f64) -> Self {
+    pub fn masked(self, share: f64) -> Self {
+        Self { share, ..self }
+    }
+
+    /// Adds an axis to the grid, inside those that it has.
+    pub fn steps(mut self, letters: &str, block: usize, is_ragged: bool) -> Self {
+        self.grid.push(KernelAxis { factors: self.factors(letters), block, is_ragged });
+        self
+    }
+
+    /// Adds a product, given the letters of its batch, rows, contraction and columns.
+    pub fn matmul(mut self, letters: [&str; 4], dtype: DType) -> Self {
         let factors = letters.map(|letters| self.factors(letters));
-        self.matmuls.push(KernelMatmul { factors, dtype, count });
+        self.matmuls.push(KernelMatmul { factors, dtype });
         self
     }
 

@@ -38,7 +38,7 @@ pub use attribute::{Attribute, Dictionary};
 pub use builder::Builder;
 pub use cranelift_entity::{EntityRef, SecondaryMap};
 pub use device_name::{DeviceName, MalformedDeviceName};
-pub use kernel::{Kernel, KernelLoop, KernelMatmul, KernelStyle};
+pub use kernel::{Kernel, KernelAxis, KernelLoop, KernelMatmul, KernelStyle};
 pub use layout::{Layout, Tile};
 pub use literal::Literal;
 pub use module::{

@@ -24,6 +24,8 @@ pub struct Mosaic {
     pub constants: Vec<(Register, i64)>,
     /// The scoped VMEM that the call asks for.
     pub vmem_limit: Option<u64>,
+    /// The FLOPs, transcendentals and bytes accessed that its author states.
+    pub cost_estimate: Option<[f64; 3]>,
     /// It knows which device it is on, or reaches others.
     pub is_per_device: bool,
     /// It does more than map blocks to blocks, so its steps must run in order.
@@ -90,6 +92,8 @@ pub struct Window {
     /// With it, indices count elements from this far before the array; without it, blocks.
     pub padding: Option<Dims>,
     pub buffers: u64,
+    /// An output's block is read back whenever the grid comes to it.
+    pub is_restored: bool,
 }
 
 #[derive(Debug)]
@@ -169,6 +173,8 @@ pub enum Instruction {
         amount: Register,
     },
     DeviceId(Register),
+    /// Waits for this many nanoseconds.
+    Delay(Register),
     Seed(Vec<Register>),
     RandomBits {
         to: Register,

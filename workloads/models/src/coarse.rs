@@ -29,6 +29,14 @@ pub(crate) struct Work {
     pub transcendentals: f64,
 }
 
+/// The squares of scores that flash attention computes whole or not at all.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blocks {
+    pub side: usize,
+    /// Of those that its mask leaves.
+    pub share: f64,
+}
+
 const fn vector(style: KernelStyle, vector_ops: f64, transcendentals: f64) -> Work {
     Work { style, matmuls: &[], space: "", vector_ops, transcendentals }
 }
@@ -159,5 +167,8 @@ pub(crate) static LATENT_DECODE: Coarse = Coarse {
         &[],
     )
 };
+
+/// Finds the largest magnitudes, and then scales and rounds.
+pub(crate) static QUANTIZE: Work = vector(Rows, 6.0, 0.0);
 
 pub(crate) static ADAM: Work = vector(Alone, 14.0, 2.0);

@@ -9,9 +9,13 @@ use tpusim_ir::{
     Location, ManualComputation, Module, OpId, OpKind, Scatter, Sharding, TensorType, Value,
 };
 
-use crate::coarse::Work;
+use crate::coarse::{Blocks, Work};
 use crate::parallelism::{Parallelism, Rules};
 use crate::tape::{Axes, Side};
+
+/// The sides of a grouped matmul's blocks, as MaxText sets them.
+const TOKEN_TILE: usize = 512;
+const WEIGHT_TILE: usize = 1024;
 
 /// A value of the module, and how its axes are named and cut.
 #[derive(Clone, Copy)]
@@ -179,7 +183,14 @@ impl Emitter {
         let terms = [left.axes, right.axes, result.axes];
         let (op, kernel, made) =
             self.kernel("grouped_matmul", &terms, "", &[left, right], std::slice::from_ref(result));
-        let kernel = kernel.matmul(letters, dtype, 1.0).styled(KernelStyle::GroupedMatmul);
+        let [groups, rows, summed, columns] = letters;
+        let mut kernel = kernel.matmul(letters, dtype).steps(groups, 1, false);
+        for letters in [columns, rows, summed] {
+            let is_tokens = letters.contains('c');
+            kernel = kernel.steps(letters, if is_tokens { TOKEN_TILE } else { WEIGHT_TILE }, is_tokens);
+        }
+        // Each step adds its product to the sums so far.
+        let kernel = kernel.vector(result.axes, 2.0, 0.0).styled(KernelStyle::GroupedMatmul);
         self.builder.module.kernels.insert(op, kernel.into());
         made[0]
     }
@@ -187,17 +198,23 @@ impl Emitter {
     /// `terms` are the factors of the operands and then of the results.
     pub fn coarse(
         &mut self,
-        (name, whole, work, share): (&str, &str, &Work, f64),
+        (name, whole, work, blocks): (&str, &str, &Work, Option<Blocks>),
         terms: &[&str],
         operands: &[Array],
         results: &[Shape],
     ) -> SmallVec<[Array; 3]> {
         let (op, mut kernel, made) = self.kernel(name, terms, whole, operands, results);
         for &letters in work.matmuls {
-            kernel = kernel.matmul(letters, DType::Bf16, share);
+            kernel = kernel.matmul(letters, DType::Bf16);
         }
         let space = if work.space.is_empty() { terms[operands.len()] } else { work.space };
-        kernel = kernel.vector(space, work.vector_ops * share, work.transcendentals * share);
+        kernel = kernel.vector(space, work.vector_ops, work.transcendentals);
+        if let Some(Blocks { side, share }) = blocks {
+            let grid = [("bk", 1), ("g", 1), ("s", side), ("t", side)];
+            kernel = grid.into_iter().fold(kernel.masked(share), |kernel, (letters, block)| {
+                kernel.steps(letters, block, false)
+            });
+        }
         self.builder.module.kernels.insert(op, kernel.styled(work.style).into());
         made
     }

@@ -6,6 +6,7 @@
 use smallvec::{SmallVec, smallvec};
 use tpusim_ir::{BinaryOp, DType, Literal, OpKind, UnaryOp};
 
+use crate::coarse::QUANTIZE;
 use crate::emit::{Array, Emitter, Shape};
 use crate::tape::{Node, Op, Side, Tape, Tensor};
 
@@ -109,10 +110,10 @@ impl<'a> Frame<'a> {
             Op::Unary(op) => out.op(OpKind::Unary(*op), &[inputs[0].value], &shape),
             Op::Einsum { .. } => self.multiply(out, node, [inputs[0], inputs[1]], &shape),
             Op::Lookup => out.lookup(inputs[0], inputs[1], &shape),
-            Op::Coarse(coarse, share) => {
+            Op::Coarse(coarse, blocks) => {
                 let terms: SmallVec<[_; 4]> =
                     (0..=inputs.len()).map(|index| self.tape.term(tensor, index)).collect();
-                let op = (coarse.name, coarse.whole, &coarse.work, *share);
+                let op = (coarse.name, coarse.whole, &coarse.work, *blocks);
                 out.coarse(op, &terms, &inputs, &[shape])[0]
             }
         }
@@ -134,10 +135,17 @@ impl<'a> Frame<'a> {
         if out.builder.module[array.value].dtype.bits() <= dtype.bits() {
             return array;
         }
-        let known = self.narrowed.iter().find(|(wide, _)| wide.value == array.value);
-        let narrow = known.map_or_else(|| out.convert(array, dtype, array.side), |known| known.1);
+        // Integers have a scale for each row that is summed, so each product makes its own.
+        let mut shared = self.narrowed.iter().filter(|_| dtype.is_float());
+        if let Some(&(_, narrow)) = shared.find(|(wide, _)| wide.value == array.value) {
+            return Array { axes: array.axes, ..narrow };
+        }
+        let mut shape = out.shape(array);
+        shape.ty.dtype = dtype;
+        let op = ("quantize", "", &QUANTIZE, None);
+        let narrow = out.coarse(op, &[array.axes; 2], &[array], &[shape])[0];
         self.narrowed.push((array, narrow));
-        Array { axes: array.axes, ..narrow }
+        narrow
     }
 
     /// From the cotangent of the tape's result, tells `found` that of each leaf as soon as it is
@@ -210,7 +218,7 @@ impl<'a> Frame<'a> {
         cotangent: Array,
     ) -> Terms {
         let (tape, inputs) = (self.tape, &self.tape[tensor].inputs);
-        let Op::Coarse(coarse, share) = tape[tensor].op else { unreachable!("not a coarse op") };
+        let Op::Coarse(coarse, blocks) = tape[tensor].op else { unreachable!("not a coarse op") };
         operands.push(cotangent);
         let mut all = Terms::new();
         for (wrt, work) in coarse.gradient {
@@ -220,7 +228,7 @@ impl<'a> Frame<'a> {
             let shapes: SmallVec<[_; 2]> =
                 wrt.iter().map(|&index| tape.shape(inputs[index])).collect();
             let made =
-                out.coarse((coarse.name, coarse.whole, work, share), &terms, &operands, &shapes);
+                out.coarse((coarse.name, coarse.whole, work, blocks), &terms, &operands, &shapes);
             all.extend(wrt.iter().map(|&index| inputs[index]).zip(made));
         }
         all

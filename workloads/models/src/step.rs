@@ -95,7 +95,7 @@ impl Model {
 fn adam(out: &mut Emitter, operands: [Array; 4]) -> impl IntoIterator<Item = Array> + use<> {
     let shapes = [0, 1, 2].map(|index| out.shape(operands[index]));
     let term = &"abcde"[..shapes[0].ty.rank()];
-    let updated = out.coarse(("adam", "", &ADAM, 1.0), &[term; 7], &operands, &shapes);
+    let updated = out.coarse(("adam", "", &ADAM, None), &[term; 7], &operands, &shapes);
     if let Some(OpKind::CustomCall(call)) =
         out.builder.module.ops.last_mut().map(|(_, op)| &mut op.kind)
     {

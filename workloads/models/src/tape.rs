@@ -17,7 +17,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tpusim_ir::{DType, TensorType, UnaryOp};
 
-use crate::coarse::Coarse;
+use crate::coarse::{Blocks, Coarse};
 
 pub(crate) type Axes = &'static str;
 
@@ -61,8 +61,8 @@ pub(crate) enum Op {
     },
     /// The rows of a table that tokens pick.
     Lookup,
-    /// With the share of its work that a mask leaves.
-    Coarse(&'static Coarse, f64),
+    /// Attention has blocks.
+    Coarse(&'static Coarse, Option<Blocks>),
 }
 
 #[derive(Clone, Debug)]
@@ -171,7 +171,7 @@ impl Tape {
     }
 
     pub fn coarse(&mut self, op: &'static Coarse, inputs: &[Tensor], axes: Axes) -> Tensor {
-        self.push(Op::Coarse(op, 1.0), op.name, inputs, axes)
+        self.push(Op::Coarse(op, None), op.name, inputs, axes)
     }
 
     /// A coarse op whose result is like its first input.

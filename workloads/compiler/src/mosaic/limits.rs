@@ -1,8 +1,11 @@
 //! Refuses a kernel whose blocks and scratch do not fit on the chip.
 
+use std::cmp::Reverse;
+
+use itertools::Itertools;
 use tpusim_core::{Bytes, Hardware};
 use tpusim_ir::mosaic::{Memory, Mosaic, Origin, Space};
-use tpusim_ir::{Layout, Module};
+use tpusim_ir::{Layout, Module, OpId};
 
 use crate::{complete_layout, xla_size};
 
@@ -24,8 +27,8 @@ pub fn refuse_kernels(
             let [used, limit, excess] = sizes(vmem, asked.min(chip.vmem_per_core));
             return Some(format!(
                 "Ran out of memory in memory space vmem while allocating on stack for {name}. Scoped \
-                 allocation with size {used} and limit {limit} exceeded scoped vmem limit by {excess}. \
-                 Blocks count twice, since they are double-buffered."
+                 allocation with size {used} and limit {limit} exceeded scoped vmem limit by {excess}.{}",
+                allocations(module, op, kernel, hardware)
             ));
         }
         (smem > chip.smem_per_core).then(|| {
@@ -38,20 +41,43 @@ pub fn refuse_kernels(
     })
 }
 
-fn peak(kernel: &Mosaic, space: Space, hardware: &Hardware) -> Bytes {
-    let is_one_step = kernel.grid.iter().all(|axis| axis.extent == Some(1));
-    let bytes = |memory: &Memory| {
-        let buffers = memory.window.as_ref().filter(|_| !is_one_step).map_or(1, |it| it.buffers);
-        let order =
-            Layout { minor_to_major: (0..memory.ty.rank()).rev().collect(), ..<_>::default() };
-        buffers
-            * match memory.space {
-                other if other != space => 0,
-                Space::Smem => memory.ty.host_bytes() as u64,
-                _ => complete_layout(order, &memory.ty, hardware.generation())
-                    .padded_bytes(&memory.ty),
-            }
+/// A line for each memory in VMEM, the largest first.
+fn allocations(module: &Module, op: OpId, kernel: &Mosaic, hardware: &Hardware) -> String {
+    let in_vmem = kernel.memories.iter().enumerate().filter(|(_, it)| it.space == Space::Vmem);
+    let line = |(index, memory): (usize, &Memory)| {
+        let (size, name) = (xla_size(Bytes(bytes(memory, hardware))), kernel.describe(index));
+        let (side, array) = match memory.origin {
+            Origin::Operand(index) => ("input", module[op].operands[index]),
+            Origin::Result(index) => ("output", module[op].results[index]),
+            _ => return format!("\n  {size}: {name}, {}", memory.ty),
+        };
+        let buffering = match buffers(memory) {
+            1 => "is single buffered".to_owned(),
+            levels => format!("has {levels} buffering levels"),
+        };
+        format!(
+            "\n  {size}: {side} window allocation for operator {name}. The window shape is {}, while \
+             the full shape is {}. This allocation {buffering}.",
+            memory.ty, module[array]
+        )
     };
+    in_vmem.sorted_by_key(|it| Reverse(bytes(it.1, hardware))).map(line).collect()
+}
+
+fn buffers(memory: &Memory) -> u64 {
+    memory.window.as_ref().map_or(1, |window| window.buffers)
+}
+
+fn bytes(memory: &Memory, hardware: &Hardware) -> u64 {
+    let order = Layout { minor_to_major: (0..memory.ty.rank()).rev().collect(), ..<_>::default() };
+    buffers(memory).saturating_mul(match memory.space {
+        Space::Smem => memory.ty.host_bytes() as u64,
+        _ => complete_layout(order, &memory.ty, hardware.generation()).padded_bytes(&memory.ty),
+    })
+}
+
+fn peak(kernel: &Mosaic, space: Space, hardware: &Hardware) -> Bytes {
+    let bytes = |memory: &Memory| if memory.space == space { bytes(memory, hardware) } else { 0 };
     // The height of the stack at each scratch memory, above all the others.
     let (mut others, mut heights) = (0, vec![0; kernel.memories.len()]);
     for (index, memory) in kernel.memories.iter().enumerate() {

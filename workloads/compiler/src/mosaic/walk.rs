@@ -10,6 +10,8 @@ use tpusim_core::ChipSpec;
 use tpusim_ir::mosaic::{Access, Instruction, Mosaic, Order, Register, Space};
 use tpusim_ir::{DType, Dims};
 
+use crate::price::Load;
+
 /// The elements of each operand that steers a kernel, where they are known.
 pub(super) type Steering = Vec<Option<Vec<i64>>>;
 
@@ -21,15 +23,6 @@ const MOST_INDICES: usize = 32;
 const BLOCK_STATES: i64 = 3;
 /// Instructions after which loops are cut short.
 const FUEL: u64 = 4_000_000;
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Load {
-    pub mxu_flops: f64,
-    pub flops: f64,
-    pub vector_seconds: f64,
-    pub hbm_bytes: f64,
-    pub sent_bytes: f64,
-}
 
 #[derive(Default)]
 pub(super) struct Walked {
@@ -96,33 +89,13 @@ pub(super) fn walk(
     for (step, weight) in samples(&grid) {
         let load = walker.step(&step, &grid);
         walked.load.add(&load, weight);
-        walked.seconds += weight * load.step_seconds(chip, cores, busy_cores);
+        walked.seconds += weight * load.step_seconds(chip, busy_cores);
         first_bytes.get_or_insert(load.hbm_bytes);
     }
     // Nothing hides the first blocks' arrival, or the last ones' departure.
     let ends = first_bytes.filter(|_| !kernel.has_effects).unwrap_or(0.0);
     walked.seconds += ends / chip.device_hbm_bandwidth().0;
     Walked { is_guessed: walker.is_guessed, ..walked }
-}
-
-impl Load {
-    fn add(&mut self, other: &Self, times: f64) {
-        self.mxu_flops += other.mxu_flops * times;
-        self.flops += other.flops * times;
-        self.vector_seconds += other.vector_seconds * times;
-        self.hbm_bytes += other.hbm_bytes * times;
-        self.sent_bytes += other.sent_bytes * times;
-    }
-
-    /// A step's copies run beside its neighbours' arithmetic. The chip's rates are for all cores.
-    fn step_seconds(&self, chip: &ChipSpec, cores: f64, busy_cores: f64) -> f64 {
-        let matrix = self.mxu_flops / (chip.device_flops() * chip.mxu_efficiency);
-        let hidden = matrix.min(self.vector_seconds) * chip.pallas_overlap;
-        let compute = (matrix + self.vector_seconds - hidden) * cores / busy_cores;
-        let copies = self.hbm_bytes / (chip.device_hbm_bandwidth().0 * chip.hbm_read_efficiency);
-        compute.max(copies).max(self.sent_bytes / chip.link_bandwidth.0)
-            + chip.grid_step_overhead.seconds() / busy_cores
-    }
 }
 
 /// Steps of a grid, each with the number that it stands for. An axis keeps its ends, which differ.
@@ -189,8 +162,9 @@ impl<'a> Walker<'a> {
             let is_staged = memory.space != Space::Hbm
                 && !matches!(memory.origin, tpusim_ir::mosaic::Origin::Scratch { .. });
             if has_moved && is_staged {
+                let ways = 1 + usize::from(memory.window.as_ref().is_some_and(|it| it.is_restored));
                 self.load.hbm_bytes +=
-                    (memory.ty.element_count() * memory.ty.dtype.bits() / 8) as f64;
+                    (ways * memory.ty.element_count() * memory.ty.dtype.bits() / 8) as f64;
             }
         }
         self.run(&self.kernel.body, 1.0);
@@ -320,6 +294,11 @@ impl<'a> Walker<'a> {
                     .filter(|it| self.kernel.memories[it.memory].space == Space::Hbm);
                 self.load.hbm_bytes += weight * bytes * in_hbm.count() as f64;
                 self.load.sent_bytes += weight * bytes * f64::from(peer.device.is_some());
+            }
+            Instruction::Delay(nanoseconds) => {
+                let known = self.integer(*nanoseconds);
+                self.is_guessed |= known.is_none();
+                self.load.delay_seconds += weight * known.unwrap_or(0).max(0) as f64 * 1e-9;
             }
             // Every device takes about as long as the first.
             Instruction::DeviceId(to) => self.set(*to, Some(0)),

@@ -153,19 +153,7 @@ fn channel(from: u32, to: u32) -> u64 {
 
 impl Movement {
     pub fn new(transfer: Transfer, route: Route, reason: Option<&'static str>) -> Box<Self> {
-        let share = match &transfer {
-            Transfer::Collective { kind, groups, .. } => {
-                let size = f64::from(groups.size());
-                match kind {
-                    CollectiveKind::AllGather => size - 1.0,
-                    CollectiveKind::AllReduce => 2.0 * (size - 1.0) / size,
-                    _ => (size - 1.0) / size,
-                }
-            }
-            Transfer::ToHost(_) | Transfer::FromHost(_) => 0.0,
-            _ => 1.0,
-        };
-        Box::new(Self { sent_bytes: transfer.bytes().0 as f64 * share, transfer, route, reason })
+        Box::new(Self { transfer, route, reason })
     }
 
     fn with_host(to_host: bool, bytes: Bytes) -> Box<Self> {

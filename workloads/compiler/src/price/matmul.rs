@@ -3,9 +3,7 @@
 use itertools::izip;
 use tpusim_core::cost::{Matmul, MxuFormat};
 use tpusim_core::{Bytes, Work};
-use tpusim_ir::{
-    Convolution, DType, Dot, Kernel, KernelStyle, Precision, TensorType, WindowDimension,
-};
+use tpusim_ir::{Convolution, DType, Dot, Precision, TensorType, WindowDimension};
 
 use super::{Price, Pricer, count};
 use crate::graph::Role;
@@ -77,42 +75,6 @@ impl Pricer<'_> {
         };
         let price = self.on_matrix_units(product(shape, [lhs.dtype; 2], Precision::Default));
         Price { role: Role::Alone("matmul", Vec::new()), ..price }
-    }
-
-    pub(super) fn kernel(&self, kernel: &Kernel, aliases: Vec<(usize, usize)>) -> Price {
-        let extent = |factors: &[usize]| {
-            factors.iter().map(|&factor| self.factors[factor] as f64).product::<f64>()
-        };
-        let (mut price, mut bf16_load) = (Price::free(Role::Matmul), 0.0);
-        for part in &kernel.matmuls {
-            let shape = part.factors.each_ref().map(|factors| extent(factors));
-            let matmul = product(shape, [part.dtype; 2], Precision::Default);
-            price.work.mxu_flops += matmul.mxu_flops(self.hardware.chip()) * part.count;
-            price.flops += matmul.flops() * part.count;
-            let in_bf16 = Matmul { format: MxuFormat::Bf16, ..matmul };
-            bf16_load += in_bf16.mxu_flops(self.hardware.chip()) * part.count;
-        }
-        for part in &kernel.loops {
-            price.work.vpu_ops += extent(&part.factors) * part.vector_ops;
-            price.work.transcendentals += extent(&part.factors) * part.transcendentals;
-        }
-        let chip = self.hardware.chip();
-        let (kind, efficiency) = match kernel.style {
-            KernelStyle::Fused => return Price { role: Role::Map, ..price },
-            KernelStyle::Alone => ("kernel", 1.0),
-            KernelStyle::Rows => ("norm or softmax", chip.row_kernel_efficiency),
-            KernelStyle::Routing => ("routing", chip.routing_efficiency),
-            KernelStyle::GroupedMatmul => ("grouped matmul", chip.grouped_matmul_efficiency),
-            KernelStyle::Attention => ("attention", chip.attention_efficiency),
-            KernelStyle::PagedPrefill => ("attention", chip.paged_prefill_efficiency),
-            KernelStyle::PagedDecode => ("attention", chip.paged_decode_efficiency),
-        };
-        let arrays = self.inputs.iter().chain(self.outputs);
-        let hbm_bytes = Bytes(arrays.fold(0, |sum, array| array.bytes.saturating_add(sum)));
-        // A narrow type speeds the matrix units up, but not what they wait for.
-        let ideal = Work { hbm_bytes, mxu_flops: bf16_load, ..price.work.clone() }.seconds(chip);
-        price.work.stall_seconds = ideal * (1.0 / efficiency - 1.0);
-        Price { role: Role::Alone(kind, aliases), ..price }
     }
 
     /// A transform is a product with the matrix of each stage, of up to 128 points a stage.

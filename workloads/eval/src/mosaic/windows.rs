@@ -34,10 +34,11 @@ impl<'a> Core<'a> {
             let ty = &self.kernel.memories[memory].ty;
             let [in_array, in_block] = self.overlap(memory, &index)?;
             let mut block = self.memories[memory].lock();
-            if is_output || in_block.dims[..] != ty.dims[..] {
+            let is_read = !is_output || window.is_restored;
+            if !is_read || in_block.dims[..] != ty.dims[..] {
                 *block = uninitialized(ty)?;
             }
-            if let Some(array) = self.device.arrays[memory].as_ref().filter(|_| !is_output) {
+            if let Some(array) = self.device.arrays[memory].as_ref().filter(|_| is_read) {
                 let array = array.lock().clone();
                 let offset = array.layout.offset + in_array.offset;
                 assign(

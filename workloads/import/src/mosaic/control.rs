@@ -74,8 +74,12 @@ impl Reader<'_> {
             "tpu.trace_start"
             | "tpu.trace_stop"
             | "tpu.trace_value"
-            | "tpu.delay"
             | "tpu.request_p_state" => return Ok(()),
+            "tpu.delay" => {
+                let nanoseconds = self.register(first::<1>(&op.operands)?.0[0])?;
+                self.code.push(Instruction::Delay(nanoseconds));
+                return Ok(());
+            }
             "tpu.device_id" => {
                 self.kernel.is_per_device = true;
                 self.code.push(Instruction::DeviceId(first::<1>(&op.results)?.0[0] as Register));

@@ -8,7 +8,7 @@ use tpusim_ir::{
 };
 
 use super::{Reader, case, first, lists, name, sizes};
-use crate::error::{Result, malformed, unsupported};
+use crate::error::{ImportError, Result, malformed, unsupported};
 use crate::mlir::{Attr, Operation, Type};
 
 impl Reader<'_> {
@@ -21,6 +21,7 @@ impl Reader<'_> {
         let is_plain = name(op) == "tpu.matmul" && op.operands.last().is_some_and(is_zero);
         let operands = &op.operands[..op.operands.len() - usize::from(is_plain)];
         let Ok(ty) = self.ty(result) else { return unknown() };
+        self.refuse_as_mosaic_does(op, &ty)?;
         let x: Vec<Value> = operands.iter().map(|&id| self.value(id)).try_collect()?;
         let mut ops = Ops { builder: &mut self.segment.builder, op, ty };
         let value = match ops.elementwise(&x)? {
@@ -31,6 +32,24 @@ impl Reader<'_> {
             self.define(result, value);
             Ok(())
         })
+    }
+
+    fn refuse_as_mosaic_does(&self, op: &Operation, ty: &TensorType) -> Result<()> {
+        let why = match (name(op), &op.operands[..]) {
+            ("addi", _) if (2..16).contains(&ty.dtype.bits()) && ty.dtype != DType::Pred => {
+                "Only vector<i16> and vector<i32> are supported in arith.addi"
+            }
+            ("tpu.dynamic_rotate", [_, amount]) if !self.literals.contains_key(amount) => {
+                let axis: usize = op.require("dimension")?.natural()?;
+                let mut tiled = ty.dims.iter().enumerate().rev().zip([128, 8]);
+                if tiled.all(|((dim, extent), tile)| dim != axis || extent % tile == 0) {
+                    return Ok(());
+                }
+                "unsupported unaligned shape in a roll by an amount that is not constant"
+            }
+            _ => return Ok(()),
+        };
+        Err(ImportError::Refused(format!("Not implemented: {why}")))
     }
 }
 

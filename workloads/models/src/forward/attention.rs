@@ -4,7 +4,7 @@ use tpusim_ir::DType;
 
 use super::Writer;
 use crate::Model;
-use crate::coarse::{DECODE, FLASH, LATENT_DECODE, PREFILL, REPEAT, ROTARY, SOFTMAX};
+use crate::coarse::{Blocks, DECODE, FLASH, LATENT_DECODE, PREFILL, REPEAT, ROTARY, SOFTMAX};
 use crate::model::{Layer, or};
 use crate::tape::{Op, Tensor};
 
@@ -102,7 +102,7 @@ impl Writer<'_> {
         let (kernel, cache, axes) = match self.pass.attending {
             Attending::Flash { block } => {
                 let share = self.pass.model.masked_share(layer, self.pass.length, block);
-                let op = Op::Coarse(&FLASH, share);
+                let op = Op::Coarse(&FLASH, Some(Blocks { side: block, share }));
                 return self.tape.push(op, FLASH.name, &[queries, keys, values], "bshw");
             }
             Attending::DotProduct => return self.dot_product([queries, keys, values]),
