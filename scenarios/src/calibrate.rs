@@ -102,7 +102,8 @@ pub fn calibrate(
         }
     }
     text += &table("<>>>", &lines);
-    text += "\nRows are left out a model at a time or, where there is one model or none, in turn.\n";
+    text +=
+        "\nRows are left out a model at a time or, where there is one model or none, in turn.\n";
     Ok(Calibration { toml, report: Description { text, json } })
 }
 
@@ -186,14 +187,15 @@ fn weigh_and_fold(rows: &mut [Row]) -> Vec<usize> {
             models.len() - 1
         })
     };
-    let keys = rows.iter().map(|row| {
-        (row.scenario.model().map(&mut number), row.scenario.hardware.generation())
-    });
+    let keys = rows
+        .iter()
+        .map(|row| (row.scenario.model().map(&mut number), row.scenario.hardware.generation()));
     let (keys, has_several) = (keys.collect_vec(), models.len() > 1);
     let counts = keys.iter().counts();
     for (row, key) in rows.iter_mut().zip(&keys).filter(|(_, key)| key.0.is_some()) {
         row.weight = (counts[key] as f64).sqrt().recip();
     }
-    let folds = keys.iter().enumerate().map(|(index, key)| key.0.filter(|_| has_several).unwrap_or(index));
+    let folds =
+        keys.iter().enumerate().map(|(index, key)| key.0.filter(|_| has_several).unwrap_or(index));
     folds.map(|fold| fold % MAX_FOLDS).collect()
 }

@@ -75,7 +75,8 @@ impl<'a> Fit<'a> {
             generation: hardware.generation(),
             start: (constant.of)(hardware.chip()),
         });
-        let row_of = rows.iter().enumerate().flat_map(|(index, row)| vec![index; row.measured.len()]);
+        let row_of =
+            rows.iter().enumerate().flat_map(|(index, row)| vec![index; row.measured.len()]);
         let mut fit = Self {
             workers: Workers::new(),
             rows,
@@ -86,7 +87,8 @@ impl<'a> Fit<'a> {
             slopes: Array2::zeros((0, 0)),
         };
         fit.linearise()?;
-        let matters = |column: &usize| fit.slopes.column(*column).iter().any(|it| it.abs() > LEAST_SLOPE);
+        let matters =
+            |column: &usize| fit.slopes.column(*column).iter().any(|it| it.abs() > LEAST_SLOPE);
         let kept = (0..fit.fitted.len()).filter(matters).collect_vec();
         fit.slopes = fit.slopes.select(Axis(1), &kept);
         fit.fitted = kept.into_iter().map(|index| fit.fitted[index]).collect();
@@ -152,7 +154,9 @@ impl<'a> Fit<'a> {
             factor.members.iter().for_each(|&member| values[member] *= factor.log.exp());
         }
         let rounded = |value: f64| format!("{value:.2e}").parse().unwrap_or(value);
-        izip!(values, &self.fitted).map(|(value, it)| rounded(value).min(it.constant.most)).collect()
+        izip!(values, &self.fitted)
+            .map(|(value, it)| rounded(value).min(it.constant.most))
+            .collect()
     }
 
     /// A row depends on one generation's constants, so one run finds a constant's slopes for all.
@@ -164,7 +168,9 @@ impl<'a> Fit<'a> {
             let mut probe = values.clone();
             members.iter().for_each(|&member| probe[member] *= (-PROBE).exp());
             let slopes = (self.predict(&rows, &probe)? - &self.residuals) / -PROBE;
-            for (&member, (at, &row)) in members.iter().cartesian_product(self.row_of.iter().enumerate()) {
+            for (&member, (at, &row)) in
+                members.iter().cartesian_product(self.row_of.iter().enumerate())
+            {
                 if rows[row].scenario.hardware.generation() == self.fitted[member].generation {
                     self.slopes[[at, member]] = slopes[at];
                 }
@@ -178,7 +184,8 @@ impl<'a> Fit<'a> {
         let results = self.workers.map(rows, |machines, row| {
             let hardware = &row.scenario.hardware;
             let mut chip = hardware.chip().clone();
-            let own = izip!(&self.fitted, values).filter(|it| it.0.generation == hardware.generation());
+            let own =
+                izip!(&self.fitted, values).filter(|it| it.0.generation == hardware.generation());
             for (Fitted { constant, .. }, value) in own {
                 chip.set(constant.name, &value.to_string()).map_err(Problems::new)?;
             }
@@ -202,7 +209,8 @@ impl<'a> Fit<'a> {
         let weights: Array1<f64> = self.row_of.iter().map(weight).collect();
         let column = |it: &Factor| self.slopes.select(Axis(1), &it.members).sum_axis(Axis(1));
         let columns = self.factors.iter().map(column).collect_vec();
-        let room = izip!(&self.fitted, self.values()).map(|(it, now)| (it.constant.most / now).ln());
+        let room =
+            izip!(&self.fitted, self.values()).map(|(it, now)| (it.constant.most / now).ln());
         let mut room = room.collect_vec();
         let (mut factors, mut left) = (self.factors.clone(), self.residuals.clone());
         for _ in 0..SWEEPS {

@@ -5,6 +5,7 @@
 //! pass over memory. Each sum is taken in one fixed order, whatever the number of threads.
 #![allow(unsafe_code)]
 
+mod blocks;
 mod pack;
 mod spare;
 #[cfg(test)]
@@ -12,21 +13,15 @@ mod tests;
 mod tile;
 mod vector;
 
-use std::cell::RefCell;
-use std::ops::Range;
-
 use tpusim_ir::DType;
 
-use self::pack::{Panels, Runs, pack, pair_up};
-use self::spare::Spare;
-use self::tile::{ROW_PITCH, Tiles};
-use crate::cpu::isa::{Subnormals, vectorized};
+use self::tile::Tiles;
+use crate::cpu::isa::Subnormals;
 use crate::cpu::threads::{for_each_task, thread_count};
-use crate::cpu::walk::{Axes, Axis, Walk, coalesce, position_count};
+use crate::cpu::walk::{Axes, Axis, coalesce, position_count};
 
-/// The depth and the width of the block of the right operand that stays in the second-level cache.
+/// Of the block of the right operand that stays in the second-level cache.
 const DEPTH: usize = 384;
-const BLOCK_BYTES: usize = 256 << 10;
 /// The most rows that a task packs.
 const HEIGHT: usize = 1032;
 /// Multiplications that are worth a task.
@@ -146,10 +141,6 @@ struct Job {
 // SAFETY: tasks only read the operands, and write disjoint parts of the result.
 unsafe impl Sync for Job {}
 
-thread_local! {
-    static PACKED: RefCell<Vec<u128>> = const { RefCell::new(Vec::new()) };
-}
-
 impl Job {
     fn new(
         Product { mut operands, result, update, mut outer, mut depth, .. }: Product,
@@ -217,158 +208,5 @@ impl Job {
             rows.div_ceil(down).next_multiple_of(self.tiles.by_height[0].0),
             columns.div_ceil(across).next_multiple_of(self.tiles.width),
         ]
-    }
-
-    unsafe fn task(&self, batches: Range<usize>, rows: Range<usize>, columns: Range<usize>) {
-        let Tiles { size, width, .. } = self.tiles;
-        let total_depth = position_count(&self.depth[0]);
-        let depth = total_depth.div_ceil(total_depth.div_ceil(DEPTH)).next_multiple_of(8);
-        let block_width = (BLOCK_BYTES / (depth * size * width)).clamp(1, 32) * width;
-        // The odd cache line keeps panels from competing for the same cache sets.
-        let spacing = depth * width + 16;
-        let (left_bytes, right_bytes) =
-            (rows.len() * ROW_PITCH * size, block_width / width * spacing * size);
-        let left_rows = Runs::new(&self.rows[0], rows.clone());
-        let result_rows: Vec<isize> = Walk::from(&self.rows[1], rows.start)
-            .take(rows.len())
-            .map(|[offset]| offset * size as isize)
-            .collect();
-        PACKED.with_borrow_mut(|memory| {
-            memory.resize(memory.len().max((left_bytes + right_bytes) / 16 + 4), 0);
-            let base = memory.as_mut_ptr().cast::<u8>();
-            let left = Panels::rows(base.wrapping_add(base.addr().wrapping_neg() % 64));
-            let right =
-                Panels { first: left.first.wrapping_add(left_bytes), pitch: width, width, spacing };
-            for offsets in Walk::from(&self.batch, batches.start).take(batches.len()) {
-                let [a, b] = [0, 1].map(|side| {
-                    self.operands[side]
-                        .0
-                        .wrapping_offset(offsets[side] * self.operands[side].1.size())
-                });
-                let result = self.result.wrapping_offset(offsets[2] * size as isize);
-                for first in (0..total_depth).step_by(depth) {
-                    let steps = first..total_depth.min(first + depth);
-                    let [left_steps, right_steps] =
-                        [0, 1].map(|side| Runs::new(&self.depth[side], steps.clone()));
-                    let update = if first > 0 && self.update == Update::Set {
-                        Update::Add
-                    } else {
-                        self.update
-                    };
-                    // SAFETY: the task's positions are valid, and `memory` was sized for these blocks.
-                    unsafe {
-                        pack(self.operands[0].1, a, &left_rows, &left_steps, left);
-                        self.pair_up(left.first, rows.len(), ROW_PITCH, steps.len(), 1);
-                        for column in columns.clone().step_by(block_width) {
-                            let block = column..columns.end.min(column + block_width);
-                            pack(
-                                self.operands[1].1,
-                                b,
-                                &right_steps,
-                                &Runs::new(&self.columns[0], block.clone()),
-                                right,
-                            );
-                            self.pair_up(
-                                right.first,
-                                block.len().div_ceil(width),
-                                spacing,
-                                steps.len(),
-                                width,
-                            );
-                            self.multiply(
-                                left,
-                                right,
-                                steps.len(),
-                                result,
-                                &result_rows,
-                                block,
-                                update,
-                            );
-                        }
-                    }
-                }
-            }
-        });
-    }
-
-    /// Prepares `count` packed rows or panels, `spacing` elements apart, for the bf16 dot instruction.
-    unsafe fn pair_up(
-        &self,
-        first: *mut u8,
-        count: usize,
-        spacing: usize,
-        depth: usize,
-        step: usize,
-    ) {
-        if self.tiles.paired {
-            // SAFETY: the caller packed this many.
-            let blocks =
-                unsafe { std::slice::from_raw_parts_mut(first.cast::<u32>(), count * spacing) };
-            vectorized(
-                #[inline(always)]
-                || {
-                    for block in blocks.chunks_exact_mut(spacing) {
-                        pair_up(block, depth, step)
-                    }
-                },
-            );
-        }
-    }
-
-    /// Multiplies the packed blocks into these rows, given by byte offsets, and columns of the result.
-    #[allow(clippy::too_many_arguments)]
-    unsafe fn multiply(
-        &self,
-        left: Panels,
-        right: Panels,
-        depth: usize,
-        result: *mut u8,
-        rows: &[isize],
-        columns: Range<usize>,
-        update: Update,
-    ) {
-        let Tiles { size, width, by_height, paired } = self.tiles;
-        let depth = if paired { depth.div_ceil(2) } else { depth };
-        let targets = Runs::new(&self.columns[1], columns.clone());
-        let mut pieces = smallvec::SmallVec::<[_; 32]>::new();
-        targets.for_each_piece(width, |piece| pieces.push(piece));
-        let mut row = 0;
-        while let Some(&(height, kernels)) =
-            by_height.iter().find(|(height, _)| row + height <= rows.len())
-        {
-            let (rows, left) =
-                (&rows[row..row + height], left.first.wrapping_add(row * ROW_PITCH * size));
-            let shift = width.trailing_zeros();
-            for (panel, pieces) in
-                pieces.chunk_by(|a, b| a.start >> shift == b.start >> shift).enumerate()
-            {
-                let filled = width.min(columns.len() - panel * width);
-                let (kernel, covered) =
-                    if 2 * filled <= width { (kernels[1], width / 2) } else { (kernels[0], width) };
-                let right = right.first.wrapping_add(panel * right.spacing * size);
-                // SAFETY: the blocks are packed, and the rows and pieces are the task's own.
-                unsafe {
-                    if pieces[0].len == covered && targets.stride == 1 {
-                        kernel(
-                            depth,
-                            left,
-                            right,
-                            result.offset(pieces[0].offset * size as isize),
-                            rows.as_ptr(),
-                            update,
-                        );
-                        continue;
-                    }
-                    Spare::new(self.tiles, targets.stride).update(
-                        result,
-                        rows,
-                        pieces,
-                        update,
-                        |tile, rows| kernel(depth, left, right, tile, rows, update),
-                    );
-                }
-            }
-            row += height;
-        }
     }
 }

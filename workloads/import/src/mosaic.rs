@@ -61,7 +61,8 @@ fn read_kernel(config: &str, counts: [usize; 2]) -> Result<Mosaic> {
     let count = |it: &serde_json::Value| it.as_u64().or_else(|| it.as_str()?.parse().ok());
     kernel.vmem_limit = count(&config["scoped_memory_configs"][0]["size"]);
     kernel.cost_estimate = call.get("cost_estimate").map(|cost| {
-        ["flops", "transcendentals", "bytes_accessed"].map(|it| count(&cost[it]).unwrap_or(0) as f64)
+        ["flops", "transcendentals", "bytes_accessed"]
+            .map(|it| count(&cost[it]).unwrap_or(0) as f64)
     });
     kernel.checks_semaphores = call["disable_semaphore_checks"] != true;
     kernel.checks_bounds = call["disable_bounds_checks"] != true;

@@ -187,7 +187,8 @@ impl Emitter {
         let mut kernel = kernel.matmul(letters, dtype).steps(groups, 1, false);
         for letters in [columns, rows, summed] {
             let is_tokens = letters.contains('c');
-            kernel = kernel.steps(letters, if is_tokens { TOKEN_TILE } else { WEIGHT_TILE }, is_tokens);
+            kernel =
+                kernel.steps(letters, if is_tokens { TOKEN_TILE } else { WEIGHT_TILE }, is_tokens);
         }
         // Each step adds its product to the sums so far.
         let kernel = kernel.vector(result.axes, 2.0, 0.0).styled(KernelStyle::GroupedMatmul);

@@ -4,7 +4,7 @@
 use itertools::Itertools;
 use smallvec::SmallVec;
 use tpusim_core::{ChipSpec, Work};
-use tpusim_ir::{KernelAxis, Kernel};
+use tpusim_ir::{Kernel, KernelAxis};
 
 use super::{LANES, Pricer};
 
@@ -41,7 +41,8 @@ impl Load {
     pub fn step_seconds(&self, chip: &ChipSpec, busy_cores: f64) -> f64 {
         let matrix = self.mxu_flops / (chip.device_flops() * chip.mxu_efficiency);
         let hidden = matrix.min(self.vector_seconds) * chip.pallas_overlap;
-        let arithmetic = (matrix + self.vector_seconds - hidden) * f64::from(chip.cores_per_device());
+        let arithmetic =
+            (matrix + self.vector_seconds - hidden) * f64::from(chip.cores_per_device());
         let busy = (arithmetic + self.delay_seconds) / busy_cores;
         let copies = self.hbm_bytes / (chip.device_hbm_bandwidth().0 * chip.hbm_read_efficiency);
         busy.max(copies).max(self.sent_bytes / chip.link_bandwidth.0)
@@ -66,7 +67,8 @@ impl Pricer<'_> {
             let part: f64 = factors.iter().map(|&it| block[it] / self.factors[it] as f64).product();
             // A block stays in VMEM until a step needs another.
             let moves = |axis: &usize| {
-                steps[*axis] > 1.0 && kernel.grid[*axis].factors.iter().any(|it| factors.contains(it))
+                steps[*axis] > 1.0
+                    && kernel.grid[*axis].factors.iter().any(|it| factors.contains(it))
             };
             let innermost = (0..steps.len()).rfind(moves).map_or(0, |axis| axis + 1);
             let copies = steps[..innermost].iter().product::<f64>().min(live);
@@ -81,7 +83,8 @@ impl Pricer<'_> {
 
 /// Cuts the axis's factors down to one block, and returns its steps.
 fn cut(axis: &KernelAxis, extents: &mut [f64]) -> f64 {
-    let whole: f64 = axis.factors.iter().map(|&it| std::mem::replace(&mut extents[it], 1.0)).product();
+    let whole: f64 =
+        axis.factors.iter().map(|&it| std::mem::replace(&mut extents[it], 1.0)).product();
     let (steps, block) = if axis.is_ragged {
         // A group starts anywhere in a block, and a block is computed for each group that it holds.
         let block = axis.block.min((whole as usize).next_multiple_of(LANES)) as f64;

@@ -29,7 +29,8 @@ impl Pricer<'_> {
         // A narrow type speeds the matrix units up, but not what they wait for.
         let wide = products(kernel, &extents).map(|it| Matmul { format: MxuFormat::Bf16, ..it });
         let mxu_flops = wide.map(|it| it.mxu_flops(chip)).sum::<f64>() * kernel.share;
-        let mut stall = Work { mxu_flops, ..ideal.clone() }.seconds(chip) * (1.0 / efficiency - 1.0);
+        let mut stall =
+            Work { mxu_flops, ..ideal.clone() }.seconds(chip) * (1.0 / efficiency - 1.0);
         if !kernel.grid.is_empty() {
             stall = stall.max(self.stepped_seconds(kernel) - ideal.seconds(chip));
         }

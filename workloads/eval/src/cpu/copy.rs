@@ -275,12 +275,18 @@ pub(crate) fn for_each_eight(count: usize, visit: impl Fn(usize)) {
     visit(count - 8);
 }
 
-/// Asks for the cache lines of bytes that are about to be used. Any address is harmless.
+/// Asks for the first cache lines of bytes that are about to be used.
+#[inline(always)]
+pub(crate) fn prefetch<T>(first: *const T, bytes: usize) {
+    prefetch_all(first, bytes.min(512));
+}
+
+/// Asks for all of their lines. Any address is harmless.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub(crate) fn prefetch<T>(first: *const T, bytes: usize) {
+pub(crate) fn prefetch_all<T>(first: *const T, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..bytes.min(512)).step_by(64) {
+    for offset in (0..bytes).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(first.wrapping_byte_add(offset).cast()) };

@@ -55,6 +55,11 @@ impl Stream {
         self.row.size == count && (self.row.strides == [1] || count == 1)
     }
 
+    /// Where the elements start and the size of each, if they lie one after another.
+    pub(super) fn span(&self, origin: Origin, count: usize) -> Option<(*const u8, usize)> {
+        (self.is_contiguous(count) && !origin.first.is_null()).then_some((origin.first, self.size))
+    }
+
     /// The offset of a row, and its number within its slab.
     #[inline(always)]
     fn locate(&self, row: usize) -> (isize, usize) {

@@ -10,6 +10,7 @@ use super::machine::{CHUNK, Port};
 use super::nest::Schedule;
 use super::stream::{Origin, Stream};
 use super::{Code, Monoid};
+use crate::cpu::copy::prefetch_all;
 use crate::cpu::threads::{Shared, for_each_task};
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -22,6 +23,9 @@ const TASK_WORK: usize = 128 << 10;
 /// Rows at least this long are blocks of their own, so that they are read where they lie.
 const LONG_ROW: usize = 256;
 
+/// Arrays of fewer elements are likely to be in a near cache.
+const FAR: usize = 32 << 10;
+
 /// One call of a fusion.
 pub(super) struct Sweep<'a> {
     code: &'a Code,
@@ -31,6 +35,8 @@ pub(super) struct Sweep<'a> {
     targets: SmallVec<[*mut u8; 4]>,
     /// Whether a target is also a source.
     in_place: bool,
+    /// The start and the element size of each large array that is visited in order.
+    far: SmallVec<[(*const u8, usize); 8]>,
 }
 
 // SAFETY: tasks read the streams, and write the targets only at their own positions. A stream that
@@ -57,16 +63,29 @@ impl<'a> Sweep<'a> {
             origins: SmallVec::new(),
             targets: SmallVec::new(),
             in_place: false,
+            far: SmallVec::new(),
         };
         for (source, stream) in schedule.streams.iter().enumerate() {
             sweep
                 .origins
                 .push(operands.get(source).map_or(Origin::INDEX, |operand| stream.origin(operand)));
         }
+        if sweep.looks_ahead() {
+            let spans = schedule.streams.iter().zip(&sweep.origins);
+            sweep.far = spans.filter_map(|(it, &origin)| it.span(origin, schedule.count)).collect();
+        }
         sweep
     }
 
+    /// A lone instruction streams, and the processor looks ahead by itself.
+    fn looks_ahead(&self) -> bool {
+        self.schedule.count >= FAR && self.code.instructions.len() > 1
+    }
+
     pub(super) fn add_target(&mut self, first: *mut u8, is_source: bool) {
+        if self.looks_ahead() && !is_source {
+            self.far.push((first, self.code.stores[self.targets.len()].host_bytes()));
+        }
         self.targets.push(first);
         self.in_place |= is_source;
     }
@@ -226,7 +245,16 @@ impl<'a> Sweep<'a> {
                     register(port).address
                 };
             }
-            for instruction in &self.code.instructions {
+            // The next block comes from memory a piece at a time, while this one is worked on.
+            let piece = match self.far.is_empty() {
+                true => 0,
+                false => count.div_ceil(self.code.instructions.len()).next_multiple_of(16),
+            };
+            for (index, instruction) in self.code.instructions.iter().enumerate() {
+                for &(first, size) in self.far.iter().take_while(|_| index * piece < count) {
+                    let next = first.wrapping_add((positions.end + index * piece) * size);
+                    prefetch_all(next, piece * size);
+                }
                 (instruction.kernel)(instruction, ports.as_ptr(), count);
             }
             for ((target, dtype), port) in stores().filter(|_| !direct) {

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use itertools::iproduct;
 use smallvec::SmallVec;
 
 use super::Encoding;
@@ -61,6 +62,37 @@ impl Runs {
                 done += len;
             }
         }
+    }
+}
+
+/// The cache lines of a block that is packed next, to be asked for while tiles are multiplied.
+#[derive(Default)]
+pub(super) struct Ahead(Vec<*const u8>);
+
+impl Ahead {
+    pub(super) fn expect(&mut self, from: *const u8, encoding: Encoding, block: [&Runs; 2]) {
+        self.0.clear();
+        let [outer, inner] = if block[1].stride == 1 { block } else { [block[1], block[0]] };
+        let size = encoding.size();
+        // Short runs would take as long to list as to pack.
+        let is_worth_it = |(_, run): &(_, &Run)| inner.stride == 1 && run.len >= 16;
+        for (line, run) in iproduct!(&outer.runs, &inner.runs).filter(is_worth_it) {
+            for index in 0..line.len as isize {
+                let first =
+                    from.wrapping_offset((line.offset + index * outer.stride + run.offset) * size);
+                let bytes = (0..run.len * size as usize).step_by(64);
+                self.0.extend(bytes.map(|offset| first.wrapping_add(offset)));
+            }
+        }
+    }
+
+    /// In `parts` equal shares.
+    pub(super) fn shares(&self, parts: usize) -> impl Iterator<Item = &[*const u8]> {
+        self.0.chunks(self.0.len().div_ceil(parts).max(1))
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.0.clear();
     }
 }
 

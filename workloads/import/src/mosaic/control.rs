@@ -71,10 +71,9 @@ impl Reader<'_> {
                 return Ok(());
             }
             // They matter only to a profiler and to power management.
-            "tpu.trace_start"
-            | "tpu.trace_stop"
-            | "tpu.trace_value"
-            | "tpu.request_p_state" => return Ok(()),
+            "tpu.trace_start" | "tpu.trace_stop" | "tpu.trace_value" | "tpu.request_p_state" => {
+                return Ok(());
+            }
             "tpu.delay" => {
                 let nanoseconds = self.register(first::<1>(&op.operands)?.0[0])?;
                 self.code.push(Instruction::Delay(nanoseconds));
