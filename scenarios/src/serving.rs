@@ -84,7 +84,7 @@ impl Serving {
             series: vec![served.ttft.curve("first token"), served.tpot.curve("each further token")],
         });
         record.assumptions.push(
-            "throughput is within about 15% of sglang-jax's, and vLLM has been up to twice as slow; \
+            "throughput is within about 12% of sglang-jax's, and vLLM has been up to twice as slow; \
              latencies and models with experts were not checked: see docs/accuracy.md"
                 .into(),
         );

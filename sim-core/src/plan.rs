@@ -36,9 +36,9 @@ pub struct Parameter(pub u32);
 pub enum Action {
     /// Keeps the device busy.
     Compute(Work),
-    /// Posts a transfer and, after its [`Transfer::interference`], goes on. It runs beside later
-    /// steps, and shares links with other transfers. If the slot is still in use, the device first
-    /// waits for it.
+    /// Posts a transfer and goes on. It runs beside later steps, delays their compute by its
+    /// [`Transfer::interference`], and shares links with other transfers. If the slot is still in
+    /// use, the device first waits for it.
     Start(Slot, Transfer),
     /// Blocks until the slot's transfer is done; at once if there is none. So a loop's body may
     /// wait for what the previous trip started. A launch ends by waiting for every slot.

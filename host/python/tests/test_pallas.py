@@ -171,3 +171,69 @@ def test_a_causal_mask_skips_steps():
     )
     assert 0.5 < causal.seconds / full.seconds < 0.7
     assert not any("depend on data" in it for it in causal["assumptions"])
+
+
+@pytest.mark.parametrize("slice, length, block", [("v6e-1", 8192, 2048), ("v5e-1", 4096, 512)])
+def test_a_scenarios_attention_takes_as_long_as_the_kernel(tmp_path, slice, length, block):
+    x = jax.ShapeDtypeStruct((32, length, 128), jnp.bfloat16)
+    kernel = functools.partial(splash, block=block)
+    flags = {"hardware.scoped_vmem": "128 MiB"}
+    (tmp_path / "step.toml").write_text(f"""
+        hardware = {{ slice = "{slice}", attention_efficiency = 1 }}
+        model = {{ name = "llama2-7b", layers = 1 }}
+        training = {{ sequence_length = {length}, global_batch = 1, attention_block = {block} }}
+    """)
+    ops = tpusim.run(tmp_path / "step.toml")["programs"][0]["ops"]
+    (coarse,) = (op["seconds"] for op in ops if op["name"] == "forward/layer/context")
+    real = tpusim.estimate(kernel, x, x, x, slice=slice, set=flags).seconds
+    assert coarse == pytest.approx(real, rel=0.15)
+
+
+def test_an_output_is_restored_for_a_later_visit():
+    def kernel(x, out):
+        out[...] = x[...] + jnp.where(pl.program_id(0) == 0, 0, out[...])
+
+    revisited = pl.Buffered(1, revisit=pl.RevisitMode.ANY)
+    x = normal(16, 256)
+    got = pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((8, 256), jnp.float32),
+        grid=(2, 2),
+        in_specs=[pl.BlockSpec((8, 128), lambda i, j: (i, j))],
+        out_specs=pl.BlockSpec((8, 128), lambda i, j: (0, j), pipeline_mode=revisited),
+    )(x)
+    np.testing.assert_array_equal(got, x[:8] + x[8:])
+
+
+def test_a_block_that_never_moves_has_one_buffer():
+    def compile(index_map):
+        spec, x = pl.BlockSpec((2560, 1024), index_map), jax.ShapeDtypeStruct((10240, 1024), "f4")
+        jax.jit(pl.pallas_call(lambda _: None, x, grid=(4, 1), out_specs=spec)).lower().compile()
+
+    compile(lambda i, j: (j, 0))
+    with pytest.raises(Exception, match=r"output 0\. .* f32\[2560,1024\].* has 2 buffering levels"):
+        compile(lambda i, j: (i, 0))
+
+
+def test_a_delay_takes_time_and_a_stated_cost_is_reported():
+    cost = pl.CostEstimate(flops=7, transcendentals=5, bytes_accessed=3)
+    call = pl.pallas_call(lambda _: pl.delay(250_000), TILE, grid=4, cost_estimate=cost)
+    assert tpusim.estimate(call, slice="v5e-1").seconds == pytest.approx(1e-3, rel=0.01)
+    stated = jax.jit(call).lower().compile().cost_analysis()
+    assert [stated[key] for key in ["flops", "transcendentals", "bytes accessed"]] == [7, 5, 3]
+
+
+@pytest.mark.parametrize(
+    "dtype, body, words",
+    [
+        ("i1", lambda x: x + x, "Only vector<i16> and vector<i32>"),
+        ("i4", lambda x: pltpu.roll(x, x[0, 0], 1), "unsupported unaligned shape"),
+    ],
+)
+def test_what_mosaic_cannot_compile(dtype, body, words):
+    def kernel(x, out):
+        out[...] = body(x[...])
+
+    x = np.ones((32, 96), dtype)
+    with pytest.raises(Exception, match=words):
+        pl.pallas_call(kernel, x)(x)

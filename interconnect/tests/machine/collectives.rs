@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use tpusim_core::CollectiveKind::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
-use tpusim_core::{Action, Hardware, Pairs, Slot};
+use tpusim_core::{Action, Generation, Hardware, Pairs, Slot, Work};
 
 use super::*;
 
@@ -67,6 +67,20 @@ fn transfers_in_flight_contend_only_where_they_share_links() {
     };
     assert_near(slowdown("v5e-8", shift(1), shift(1)), 2.0, 0.05);
     assert_near(slowdown("v5e-8", shift(1), shift(7)), 1.0, 1e-6);
+}
+
+#[test]
+fn a_transfer_delays_the_compute_beside_it_unless_the_device_has_idled() {
+    let gather = collective(AllGather, 8 * MIB, &[4, 4, 4], &[0]);
+    let chip = Generation::V5p.spec();
+    let work = Work { stall_seconds: 1.0, ..Work::default() };
+    let compute = Step::compute(Tag(1), work);
+    let [start, wait] = Step::blocking(Tag(0), gather.clone());
+    let beyond =
+        |steps: Vec<Step>| run(&mut machine("v5p-128"), steps).unwrap().total.seconds() - 1.0;
+    let lost = (3 * 8 * MIB) as f64 * chip.collective_interference / chip.hbm_bandwidth.0;
+    assert_near(beyond(vec![start.clone(), compute.clone()]), lost, 1e-6);
+    assert_near(beyond(vec![start, wait, compute]), seconds(&mut machine("v5p-128"), gather), 1e-6);
 }
 
 #[test]

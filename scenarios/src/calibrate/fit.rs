@@ -15,8 +15,9 @@ use crate::{Origin, Problems, Scenario};
 const NOISE: f64 = 0.03;
 /// How far a generation's own factor is expected to be from 1, as a share of the constant's doubt.
 const OWN_DOUBT: f64 = 0.25;
-/// Of a constant's logarithm: the step that finds a slope, and the longest step taken.
-const PROBE: f64 = 0.05;
+/// Of a constant's logarithm: the steps that find a slope, and the longest step taken. The second
+/// probe is for a cap, which has no slope until it binds.
+const PROBES: [f64; 2] = [0.05, 0.7];
 const LONGEST_STEP: f64 = 0.5;
 const ROUNDS: usize = 6;
 const SWEEPS: usize = 200;
@@ -165,9 +166,15 @@ impl<'a> Fit<'a> {
         self.residuals = self.predict(&rows, &values)?;
         self.slopes = Array2::zeros((self.residuals.len(), values.len()));
         for (_, members) in self.groups() {
-            let mut probe = values.clone();
-            members.iter().for_each(|&member| probe[member] *= (-PROBE).exp());
-            let slopes = (self.predict(&rows, &probe)? - &self.residuals) / -PROBE;
+            let mut slopes = Array1::zeros(0);
+            for step in PROBES {
+                let mut probe = values.clone();
+                members.iter().for_each(|&member| probe[member] *= (-step).exp());
+                slopes = (self.predict(&rows, &probe)? - &self.residuals) / -step;
+                if slopes.iter().any(|slope| slope.abs() > LEAST_SLOPE) {
+                    break;
+                }
+            }
             for (&member, (at, &row)) in
                 members.iter().cartesian_product(self.row_of.iter().enumerate())
             {

@@ -55,7 +55,19 @@ fn memory_is_traded_for_time() {
         (run("--set training.remat=none"), run("--set training.microbatches=3"));
     assert!(none.0 < minimal.0 && minimal.0 < full.0 && full.0 < accumulated.0);
     assert!(none.1 > minimal.1 && minimal.1 > full.1 && full.1 > accumulated.1);
-    assert!(run("--set training.matmul_dtype=int8").0 < 0.9 * full.0);
+}
+
+#[test]
+fn int8_gains_more_where_matmuls_are_wide_enough_to_pay_for_quantizing() {
+    let gain = |width: u32| {
+        let model = format!("--set model.d_model={width} --set model.d_ff={}", 4 * width);
+        let [wide, narrow] = ["bf16", "int8"].map(|dtype| {
+            let options = format!("--set training.offload= --set training.matmul_dtype={dtype}");
+            number(&llama(&format!("{model} {options} --set model.layers=2")), "step_seconds")
+        });
+        wide / narrow
+    };
+    assert!(gain(1024) < 1.1 && (1.25..1.7).contains(&gain(16384)), "{}", gain(16384));
 }
 
 #[test]

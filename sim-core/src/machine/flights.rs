@@ -20,6 +20,8 @@ pub(super) struct Flight<'plan> {
     pub left: SimTime,
     /// From 0 to 1.
     pub speed: f64,
+    /// How much longer the device must be idle before it can compute beside this.
+    pub owed: SimTime,
 }
 
 impl Flight<'_> {

@@ -87,6 +87,9 @@ impl<'a> Launch<'a> {
     }
 
     fn compute(&mut self, tag: Tag, work: &Work) -> Result<(), RunError> {
+        while let Some(flight) = self.flights.iter().find(|flight| flight.owed > SimTime::ZERO) {
+            self.wait_at_most(flight.slot, flight.owed)?;
+        }
         let start = self.machine.now;
         let mut left = scaled(work.time(self.machine.hardware.chip()), self.slowdown);
         let mut overlapped = SimTime::ZERO;
@@ -107,10 +110,10 @@ impl<'a> Launch<'a> {
         self.wait(slot)?;
         let demand = self.machine.post(transfer, self.placement)?;
         let (started, left) = (self.machine.now, demand.latency + demand.streaming);
-        let lost = transfer.interference(self.machine.hardware.chip()).min(demand.streaming);
-        self.flights.push(Flight { slot, tag, transfer, demand, started, left, speed: 1.0 });
+        let owed = transfer.interference(self.machine.hardware.chip()).min(demand.streaming);
+        self.flights.push(Flight { slot, tag, transfer, demand, started, left, speed: 1.0, owed });
         self.land_and_share();
-        self.wait_at_most(slot, lost)
+        Ok(())
     }
 
     fn wait(&mut self, slot: Slot) -> Result<(), RunError> {
@@ -119,10 +122,15 @@ impl<'a> Launch<'a> {
 
     fn wait_at_most(&mut self, slot: Slot, mut left: SimTime) -> Result<(), RunError> {
         let awaited = |launch: &Self| launch.flights.iter().find(|f| f.slot == slot).map(|f| f.tag);
-        let Some(tag) = awaited(self).filter(|_| left > SimTime::ZERO) else { return Ok(()) };
+        let Some(tag) = awaited(self) else { return Ok(()) };
         let start = self.machine.now;
         while left > SimTime::ZERO && awaited(self).is_some() {
-            left = left - self.advance(left)?;
+            let mut idle = self.advance(left)?;
+            left = left - idle;
+            for flight in &mut self.flights {
+                let paid = idle.min(flight.owed);
+                (flight.owed, idle) = (flight.owed - paid, idle - paid);
+            }
         }
         let span = self.span_since(start, tag, SpanKind::Wait);
         self.journal.push(Entry { span, overlapped: SimTime::ZERO, demand: None });
@@ -202,7 +210,7 @@ impl<'a> Launch<'a> {
             None => old.transfer == new.transfer && old.left.0.abs_diff(new.left.0) <= tolerance,
         };
         let is_alike = |(old, new): (&Flight, &Flight)| {
-            (old.slot, old.tag) == (new.slot, new.tag) && is_as_far(old, new)
+            (old.slot, old.tag, old.owed) == (new.slot, new.tag, new.owed) && is_as_far(old, new)
         };
         before.len() == self.flights.len() && before.iter().zip(&self.flights).all(is_alike)
     }

@@ -31,6 +31,15 @@ fn text_and_bytecode_hold_the_same_ops() {
 }
 
 #[test]
+fn a_line_may_break_between_any_two_words() {
+    let text = "func.func @main(%x: tensor<2x2xf32>) -> tensor<2x2xf32> {
+        %y = stablehlo.dot_general %x, %x, contracting_dims = [1] x [0] {mhlo.name = 1} : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
+        return %y : tensor<2x2xf32> }";
+    let printed = |text: &str| read_stablehlo(text.as_bytes()).unwrap().ops.len();
+    assert_eq!(printed(&text.replace(' ', "\r\n")), printed(text));
+}
+
+#[test]
 fn ports_keep_what_jax_says_of_them() {
     for module in both() {
         assert_eq!((module.name.as_str(), module.partition_count), ("jit_tour", 4));

@@ -48,6 +48,8 @@ pub enum KernelStyle {
     Fused,
     /// Works along rows, in several passes: a norm, a softmax, a rotary embedding.
     Rows,
+    /// The same, to make a matmul's operand narrow.
+    Quantize,
     /// Moves rows between the order of tokens and that of experts.
     Routing,
     GroupedMatmul,

@@ -169,6 +169,6 @@ pub(crate) static LATENT_DECODE: Coarse = Coarse {
 };
 
 /// Finds the largest magnitudes, and then scales and rounds.
-pub(crate) static QUANTIZE: Work = vector(Rows, 6.0, 0.0);
+pub(crate) static QUANTIZE: Work = vector(Quantize, 6.0, 0.0);
 
 pub(crate) static ADAM: Work = vector(Alone, 14.0, 2.0);

@@ -4,11 +4,11 @@
 //! tensors computes again exactly what it needs, which is rematerialisation.
 
 use smallvec::{SmallVec, smallvec};
-use tpusim_ir::{BinaryOp, DType, Literal, OpKind, UnaryOp};
+use tpusim_ir::{BinaryOp, DType, Literal, OpKind, UnaryOp, Value};
 
 use crate::coarse::QUANTIZE;
 use crate::emit::{Array, Emitter, Shape};
-use crate::tape::{Node, Op, Side, Tape, Tensor};
+use crate::tape::{Axes, Node, Op, Side, Tape, Tensor};
 
 /// Gives the leaves of a tape, and any other tensor that is not to be computed.
 pub(crate) type Source<'a> = &'a dyn Fn(&mut Emitter, Tensor) -> Option<Array>;
@@ -20,7 +20,7 @@ pub(crate) struct Frame<'a> {
     phase: &'static str,
     arrays: Vec<Option<Array>>,
     /// Arrays that were made narrow for a matmul, so that none is made so twice.
-    narrowed: Vec<(Array, Array)>,
+    narrowed: Vec<((Value, String), Array)>,
 }
 
 impl Tape {
@@ -127,24 +127,25 @@ impl<'a> Frame<'a> {
         result: &Shape,
     ) -> Array {
         let Op::Einsum { operands, is_grouped } = node.op else { unreachable!("not an einsum") };
-        let pair = pair.map(|array| self.narrow(out, array, operands));
+        let pair = pair.map(|array| self.narrow(out, array, operands, result.axes));
         if is_grouped { out.grouped_einsum(pair, result) } else { out.einsum(pair, result) }
     }
 
-    fn narrow(&mut self, out: &mut Emitter, array: Array, dtype: DType) -> Array {
+    fn narrow(&mut self, out: &mut Emitter, array: Array, dtype: DType, result: Axes) -> Array {
         if out.builder.module[array.value].dtype.bits() <= dtype.bits() {
             return array;
         }
-        // Integers have a scale for each row that is summed, so each product makes its own.
-        let mut shared = self.narrowed.iter().filter(|_| dtype.is_float());
-        if let Some(&(_, narrow)) = shared.find(|(wide, _)| wide.value == array.value) {
+        // Integers have a scale along each axis that the product keeps; floats have one for all.
+        let scaled = array.axes.chars().filter(|&it| dtype.is_integer() && result.contains(it));
+        let key = (array.value, scaled.collect());
+        if let Some(&(_, narrow)) = self.narrowed.iter().find(|known| known.0 == key) {
             return Array { axes: array.axes, ..narrow };
         }
         let mut shape = out.shape(array);
         shape.ty.dtype = dtype;
         let op = ("quantize", "", &QUANTIZE, None);
         let narrow = out.coarse(op, &[array.axes; 2], &[array], &[shape])[0];
-        self.narrowed.push((array, narrow));
+        self.narrowed.push((key, narrow));
         narrow
     }
 

@@ -17,6 +17,7 @@ impl Pricer<'_> {
             KernelStyle::Fused => return Price { role: Role::Map, ..price },
             KernelStyle::Alone => ("kernel", 1.0),
             KernelStyle::Rows => ("norm or softmax", chip.row_kernel_efficiency),
+            KernelStyle::Quantize => ("quantizing", chip.row_kernel_efficiency),
             KernelStyle::Routing => ("routing", chip.routing_efficiency),
             KernelStyle::GroupedMatmul => ("grouped matmul", chip.grouped_matmul_efficiency),
             KernelStyle::Attention => ("attention", chip.attention_efficiency),

@@ -7,7 +7,7 @@ mod random;
 mod timing;
 
 use tpusim_compiler::{Compiled, Target, compile};
-use tpusim_core::{Hardware, Placement, Timing};
+use tpusim_core::{ChipSpec, Hardware, Placement, Timing};
 use tpusim_ir::Module;
 
 struct Run {
@@ -17,7 +17,10 @@ struct Run {
 }
 
 fn run_module(module: Module, slice: &str) -> Run {
+    // Transfers cost nothing here but their waits, so that tests see the schedule alone.
     let hardware: Hardware = slice.parse().unwrap();
+    let chip = ChipSpec { collective_interference: 0.0, ..hardware.chip().clone() };
+    let hardware = hardware.with_chip(chip).unwrap();
     let compiled = compile(&module, &Target::new(&hardware));
     let placement = Placement::first(module.partition_count as u32);
     let mut machine = tpusim_interconnect::machine(&hardware);

@@ -21,6 +21,19 @@ fn a_matmul_takes_in_what_follows_it_up_to_a_reduction() {
 }
 
 #[test]
+fn a_slice_within_the_lanes_of_a_register_has_a_kernel_of_its_own() {
+    let kernels = |width: u32| {
+        let body = format!(
+            "x = f32[4096,256] parameter(0)
+             part = f32[4096,{width}] slice(x), slice={{[0:4096], [0:{width}]}}
+             y = f32[4096,4096] dot(part, part), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}"
+        );
+        hlo(&body).kinds().len()
+    };
+    assert_eq!([kernels(128), kernels(64)], [1, 2]);
+}
+
+#[test]
 fn any_pass_can_be_dumped() {
     let (module, hardware) = (hlo(SOFTMAX_OF_A_PRODUCT).module, "v5e-1".parse().unwrap());
     let dump = |pass| compile_group([&module], &Target::new(&hardware), Some(pass)).remove(0).1;

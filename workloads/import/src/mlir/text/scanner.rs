@@ -47,12 +47,6 @@ impl<'a> Scanner<'a> {
         self.rest.is_empty()
     }
 
-    /// Short forms have no closing token, so the end of the line stands in for one.
-    pub fn is_at_line_end(&self) -> bool {
-        let rest = self.rest.trim_start_matches([' ', '\t', '\r']);
-        rest.is_empty() || rest.starts_with(['\n', '}']) || rest.starts_with("//")
-    }
-
     /// Consumes nothing, not even space.
     pub fn peek(&self, token: &str) -> bool {
         { *self }.eat(token)

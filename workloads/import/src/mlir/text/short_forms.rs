@@ -26,10 +26,8 @@ impl Parser<'_> {
                 self.optional_attributes(draft)
             }
             name => {
-                while !self.input.is_at_line_end()
-                    && !self.input.peek(":")
-                    && !self.input.peek("loc(")
-                {
+                // Only an op that ends its block can lack a signature.
+                while ![":", "loc(", "}"].iter().any(|end| self.input.peek(end)) {
                     self.item(name, draft)?;
                 }
                 self.signature(draft)
