@@ -83,6 +83,24 @@ def small_vector_scan() -> Program:
 
 
 @program
+def small_rnn() -> Program:
+    def run(weights: Any, inputs: Any) -> Any:
+        return lax.scan(lambda h, x: (jnp.tanh(weights @ h + x), h), inputs[0], inputs)
+
+    return jax.jit(run), (normal(32, 32, scale=0.1), normal(5000, 32))
+
+
+@program
+def game_of_life() -> Program:
+    def step(_: Any, cells: Any) -> Any:
+        near = sum(jnp.roll(cells, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1)) - cells
+        return ((near == 3) | ((cells == 1) & (near == 2))).astype(jnp.uint8)
+
+    cells = integers(2, 512, 512).astype(jnp.uint8)
+    return jax.jit(lambda cells: lax.fori_loop(0, 10, step, cells)), (cells,)
+
+
+@program
 def decode_with_cache() -> Program:
     def decode(weights: Any, cache: Any, x: Any) -> Any:
         def token(position: Any, state: Any) -> Any:

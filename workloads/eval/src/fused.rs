@@ -4,6 +4,7 @@
 //! registers are blocks that fit the first-level cache, and whose instructions are precompiled
 //! vector loops. Operands are read through their strides, so a chain of ops passes over memory once.
 
+mod bytes;
 mod compile;
 mod complex;
 mod convert;

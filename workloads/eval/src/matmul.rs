@@ -71,60 +71,26 @@ pub(crate) struct Product {
 
 impl Product {
     /// # Safety
-    /// Every position must be valid, and the result's elements must be distinct from each other and
-    /// from the operands'.
+    /// That of [`Job::run`].
     pub(crate) unsafe fn run(self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.prepare().run() }
+    }
+
+    pub(crate) fn prepare(self) -> Job {
         let bf16 = self
             .operands
             .iter()
             .all(|operand| matches!(operand.1, Encoding::Bf16 | Encoding::RoundedF32));
         let tiles = Tiles::best(self.dtype, bf16 && Subnormals::are_flushed());
-        // SAFETY: the caller's promise.
-        unsafe { self.run_with(tiles) }
-    }
-
-    unsafe fn run_with(self, tiles: Tiles) {
-        if position_count(&self.outer) == 0 {
-            return;
-        }
-        let (dtype, job) = (self.dtype, Job::new(self, tiles));
-        // SAFETY: the caller's promise.
-        if dtype == DType::F32 && unsafe { job.run_as_vector_products() } {
-            return;
-        }
-        let (batches, rows, columns) = (
-            position_count(&job.batch),
-            position_count(&job.rows[0]),
-            position_count(&job.columns[0]),
-        );
-        let work = rows.next_multiple_of(4)
-            * columns.next_multiple_of(tiles.width)
-            * (position_count(&job.depth[0]) + 16);
-        let batches_per_task = (TASK_WORK / work).max(1);
-        let wanted =
-            (work / TASK_WORK).min(if batches < 4 * thread_count() { thread_count() } else { 1 });
-        let [height, width] = job.task_shape(rows, columns, wanted);
-        let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
-        for_each_task(batches.div_ceil(batches_per_task) * down * across, &|task| {
-            let (batch, row, column) = (
-                task / (down * across) * batches_per_task,
-                task / across % down * height,
-                task % across * width,
-            );
-            // SAFETY: the caller's promise, and tasks own disjoint parts of the result.
-            unsafe {
-                job.task(
-                    batch..batches.min(batch + batches_per_task),
-                    row..rows.min(row + height),
-                    column..columns.min(column + width),
-                )
-            };
-        });
+        Job::new(self, tiles)
     }
 }
 
 /// A product turned so that the result's columns are its innermost dimension.
-struct Job {
+pub(crate) struct Job {
+    dtype: DType,
+    is_empty: bool,
     tiles: Tiles,
     operands: [(*const u8, Encoding); 2],
     result: *mut u8,
@@ -143,9 +109,10 @@ unsafe impl Sync for Job {}
 
 impl Job {
     fn new(
-        Product { mut operands, result, update, mut outer, mut depth, .. }: Product,
+        Product { dtype, mut operands, result, update, mut outer, mut depth }: Product,
         tiles: Tiles,
     ) -> Self {
+        let is_empty = position_count(&outer) == 0;
         outer.retain(|axis| axis.size > 1);
         outer.sort_by_key(|axis| std::cmp::Reverse(axis.strides[2].unsigned_abs()));
         let count = |outer: &Axes<3>, still: usize| {
@@ -178,6 +145,8 @@ impl Job {
             )
         };
         Self {
+            dtype,
+            is_empty,
             tiles,
             operands,
             result,
@@ -193,6 +162,44 @@ impl Job {
                 )
             }),
         }
+    }
+
+    /// # Safety
+    /// Every position must be valid, and the result's elements must be distinct from each other and
+    /// from the operands'.
+    pub(crate) unsafe fn run(&self) {
+        // SAFETY: the caller's promise.
+        if self.is_empty || (self.dtype == DType::F32 && unsafe { self.run_as_vector_products() }) {
+            return;
+        }
+        let (batches, rows, columns) = (
+            position_count(&self.batch),
+            position_count(&self.rows[0]),
+            position_count(&self.columns[0]),
+        );
+        let work = rows.next_multiple_of(4)
+            * columns.next_multiple_of(self.tiles.width)
+            * (position_count(&self.depth[0]) + 16);
+        let batches_per_task = (TASK_WORK / work).max(1);
+        let wanted =
+            (work / TASK_WORK).min(if batches < 4 * thread_count() { thread_count() } else { 1 });
+        let [height, width] = self.task_shape(rows, columns, wanted);
+        let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
+        for_each_task(batches.div_ceil(batches_per_task) * down * across, &|task| {
+            let (batch, row, column) = (
+                task / (down * across) * batches_per_task,
+                task / across % down * height,
+                task % across * width,
+            );
+            // SAFETY: the caller's promise, and tasks own disjoint parts of the result.
+            unsafe {
+                self.task(
+                    batch..batches.min(batch + batches_per_task),
+                    row..rows.min(row + height),
+                    column..columns.min(column + width),
+                )
+            };
+        });
     }
 
     /// Cuts the result into a multiple of `wanted` blocks, as square as can be: each task packs the

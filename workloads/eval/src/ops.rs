@@ -37,6 +37,7 @@ use tpusim_ir::{
     Value,
 };
 
+pub(crate) use self::dot::Dense;
 use self::groups::Groups;
 pub(crate) use self::groups::device_grid;
 use crate::error::{Error, Result};

@@ -16,6 +16,7 @@ use tpusim_ir::{Dims, Module, OpId, TensorType};
 pub(crate) use self::graph::{Definition, Graph, Scope, inverse};
 use crate::error::Result;
 use crate::fused::{Element, Fusion, Monoid};
+use crate::ops::Dense;
 use crate::options::Options;
 use crate::run::Call;
 use crate::tensor::{Layout, Sizes, Tensor};
@@ -87,6 +88,7 @@ pub(crate) enum Role {
     Slice(Dims),
     UpdateSlice(Dims),
     Concatenate(usize),
+    Product(Arc<Dense>),
 }
 
 pub(crate) enum Op {

@@ -25,21 +25,29 @@ pub(crate) struct Compiler {
     /// Each register's definition and element size.
     registers: Vec<(Definition, usize)>,
     sources: Vec<(Source, DType)>,
+    has_only_bytes: bool,
 }
 
 impl Compiler {
+    /// For ops that all [`Element::suits_bytes`], and no index or reduction.
+    pub(crate) fn of_bytes() -> Self {
+        Self { has_only_bytes: true, ..Self::default() }
+    }
+
     /// An element of the next operand, or an index.
     pub(crate) fn source(&mut self, source: Source, dtype: DType) -> Register {
         let stored = self.define(Definition::Source(self.sources.len()), dtype.host_bytes());
         self.sources.push((source, dtype));
-        self.widen(stored, dtype)
+        if self.has_only_bytes { self.byte(stored, dtype) } else { self.widen(stored, dtype) }
     }
 
     /// A constant, given as it is stored.
     pub(crate) fn constant(&mut self, dtype: DType, bits: u128) -> Register {
+        let size = if self.has_only_bytes { 1 } else { 4 };
         match dtype {
-            DType::Bf16 => self.define(Definition::Constant(bits << 16), 4),
-            DType::Pred => self.define(Definition::Constant((bits != 0).into()), 4),
+            DType::Bf16 => self.define(Definition::Constant(bits << 16), size),
+            DType::Pred => self.define(Definition::Constant((bits != 0).into()), size),
+            _ if self.has_only_bytes => self.define(Definition::Constant(bits), size),
             _ => {
                 let stored = self.define(Definition::Constant(bits), dtype.host_bytes());
                 self.widen(stored, dtype)
@@ -57,6 +65,7 @@ impl Compiler {
     ) -> Result<Register> {
         let x = operands[0];
         Ok(match element {
+            _ if self.has_only_bytes => self.apply_to_bytes(element, operands, from, to),
             Element::Unary(op) => self.unary(op, from, x)?,
             Element::Binary(op) => self.binary(op, from, x, operands[1])?,
             Element::Compare { direction, total_order: true } if from.is_float() => {
@@ -353,7 +362,7 @@ impl Compiler {
     fn distinct_results(&mut self, stores: &[(Register, DType)]) -> Vec<Register> {
         let mut results = Vec::with_capacity(stores.len());
         for &(register, dtype) in stores {
-            let stored = self.narrow(register, dtype);
+            let stored = if self.has_only_bytes { register } else { self.narrow(register, dtype) };
             let own = matches!(self.registers[stored.0 as usize].0, Definition::Computed(_))
                 && !results.contains(&stored);
             results.push(if own {

@@ -308,6 +308,7 @@ pub(super) fn select(size: usize) -> Kernel {
 
 pub(super) fn copy(size: usize) -> Kernel {
     match size {
+        1 => kernel!(|x: u8| x),
         4 => kernel!(|x: u32| x),
         8 => kernel!(|x: u64| x),
         _ => kernel!(scalar |x: u128| x),

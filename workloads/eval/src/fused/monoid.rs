@@ -137,6 +137,19 @@ fn reduce<T: Pod>(
         }
         return;
     }
+    if inner.is_multiple_of(8) && inner <= 64 {
+        // Short rows would spend their time starting and ending a loop, so go down the columns.
+        let (width, elements) = (inner / 8, elements.as_chunks::<8>().0);
+        for (index, total) in totals.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            let column = &elements[index / width * width * reduced + index % width..];
+            let mut sum = *total;
+            for row in 0..reduced {
+                sum = pairwise(&sum, &column[row * width], combine);
+            }
+            *total = sum;
+        }
+        return;
+    }
     let mut rows = elements.chunks_exact(inner);
     for totals in totals.chunks_exact_mut(inner) {
         for row in rows.by_ref().take(reduced) {

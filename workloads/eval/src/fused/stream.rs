@@ -18,6 +18,8 @@ pub(super) struct Stream {
     slabs: Axes<1>,
     /// The lowest and the highest offset.
     reach: [isize; 2],
+    /// It has one element for all of several positions, so one chunk serves every block.
+    pub(super) is_uniform: bool,
 }
 
 /// Where a stream's elements are in one call.
@@ -39,7 +41,7 @@ impl Stream {
         let reach = [spans().map(|span| span.min(0)).sum(), spans().map(|span| span.max(0)).sum()];
         let (row, rows) = (axes.pop().unwrap_or(Axis::UNIT), axes.pop().unwrap_or(Axis::UNIT));
         axes.reverse();
-        Self { size, row, rows, slabs: axes, reach }
+        Self { size, is_uniform: reach == [0; 2] && row.size > 1, row, rows, slabs: axes, reach }
     }
 
     #[inline]

@@ -52,6 +52,7 @@ pub(super) fn block_len(code: &Code, streams: &[Stream]) -> usize {
     let blocks =
         code.temporaries + streams.iter().filter(|stream| stream.row.size > 1).count().min(8) + 1;
     (CACHE_BYTES / (blocks * 4)).next_power_of_two().clamp(1024, 4096) / 2
+        * (4 / code.widest.min(4))
 }
 
 impl<'a> Sweep<'a> {
@@ -158,7 +159,7 @@ impl<'a> Sweep<'a> {
 
     fn task_len(&self) -> usize {
         let steps = self.code.instructions.len() + self.origins.len() + 1;
-        (TASK_WORK >> steps.ilog2()).max(2048)
+        (TASK_WORK >> steps.ilog2()).max(2048) * (4 / self.code.widest.min(4))
     }
 
     /// Computes the positions in `ranges`, and hands each block of the reduced value to `fold`.
@@ -191,6 +192,13 @@ impl<'a> Sweep<'a> {
                 });
             }
             (0..code.temporaries).for_each(|index| ports.push(register(sources + stores + index)));
+            for (index, stream) in
+                self.schedule.streams.iter().enumerate().filter(|it| it.1.is_uniform)
+            {
+                // SAFETY: the first position exists, and a register holds a chunk.
+                ports[index] =
+                    unsafe { stream.load(self.origins[index], 0, 2, register(index).address) };
+            }
             let rows = self
                 .schedule
                 .streams
@@ -236,7 +244,9 @@ impl<'a> Sweep<'a> {
             for (index, (stream, &origin)) in
                 self.schedule.streams.iter().zip(&self.origins).enumerate()
             {
-                ports[index] = stream.load(origin, position, count, register(index).address);
+                if !stream.is_uniform {
+                    ports[index] = stream.load(origin, position, count, register(index).address);
+                }
             }
             for ((target, dtype), port) in stores() {
                 ports[port].address = if direct {

@@ -13,6 +13,7 @@ use super::machine::{CHUNK, Instruction, Port, Shortcut};
 use super::{Fusion, Monoid, Source};
 use crate::cpu::copy::copy_block;
 use crate::cpu::walk::{Axis, Walk, coalesce, position_count};
+use crate::matmul::{Job, Product};
 use crate::tensor::{Layout, Tensor};
 
 /// A view of memory that a tape owns or holds.
@@ -27,7 +28,7 @@ pub(crate) struct Array {
 
 impl Array {
     #[inline]
-    fn first(&self) -> *mut u8 {
+    pub(crate) fn first(&self) -> *mut u8 {
         self.base.wrapping_offset(self.layout.offset * self.dtype.host_bytes() as isize)
     }
 
@@ -44,7 +45,7 @@ struct Shift {
     stride: isize,
 }
 
-/// No enum here has more than three variants, and a scalar op is found bit by bit: that keeps jump
+/// This enum has three variants, and a scalar op is found bit by bit: that keeps jump
 /// tables, which cost more than the arithmetic, out of the loop.
 #[repr(u8)]
 enum Action {
@@ -70,6 +71,7 @@ enum Work {
     Compute(Instruction, usize),
     Move(Move),
     Reduce(Box<(Monoid, Array, Array, [usize; 2])>),
+    Multiply(Box<Job>),
 }
 
 /// Counts how often the tape passes a place.
@@ -306,6 +308,11 @@ impl Tape {
         Some(results)
     }
 
+    /// Appends a product whose operands and result are among the tape's arrays.
+    pub(crate) fn product(&mut self, product: Product) {
+        self.actions.push(Action::Block(Box::new(Work::Multiply(Box::new(product.prepare())))));
+    }
+
     /// A port for an operand whose own dimensions go to `places` among `dims`.
     fn operand(&mut self, operand: &Array, places: &[usize], dims: &[usize]) -> Option<Port> {
         let mut view = Array {
@@ -329,7 +336,13 @@ impl Tape {
                 (smallvec::smallvec![CHUNK], smallvec::smallvec![0]);
         }
         let cell = self.cell(view.dtype, &view.layout.dims)?;
+        let first = self.here();
         self.copy(&view, &cell)?;
+        // What is not in a cell, and is small, stays the same throughout the loop.
+        if !view.is_cell {
+            let mut once = Self { actions: self.actions.split_off(first), ..Self::default() };
+            once.run(&AtomicBool::new(false));
+        }
         Some(Port { address: cell.base, step: if uniform { 0 } else { CHUNK } })
     }
 
@@ -396,6 +409,7 @@ impl Work {
                     (instruction.kernel)(instruction, ports, *count)
                 }
                 Self::Move(step) => step.run(),
+                Self::Multiply(job) => job.run(),
                 Self::Reduce(reduce) => {
                     let (monoid, terms, totals, [reduced, inner]) = &**reduce;
                     let len =

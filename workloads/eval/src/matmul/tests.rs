@@ -33,7 +33,7 @@ fn check(tiles: Tiles, [batches, m, k, n]: [usize; 4], flips: [bool; 3], update:
         depth: [Axis { size: k, strides: [ak as isize, bk as isize] }].into_iter().collect(),
     };
     // SAFETY: the strides describe the three vectors.
-    unsafe { product.run_with(tiles) };
+    unsafe { Job::new(product, tiles).run() };
     for (batch, i, j) in (0..batches * m * n).map(|at| (at / (m * n), at / n % m, at % n)) {
         let term = |l: usize| {
             round_to_bf16(a[batch * m * k + i * am + l * ak])

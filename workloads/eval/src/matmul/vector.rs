@@ -2,6 +2,8 @@
 //! little that packing it would cost more than the product, so it is read where it lies.
 #![allow(unsafe_code)]
 
+use smallvec::SmallVec;
+
 use super::{Encoding, Job, Update};
 use crate::cpu::isa::vectorized;
 use crate::cpu::threads::for_each_task;
@@ -66,8 +68,10 @@ impl Job {
             let (own, other) = (job.operands[side], job.operands[1 - side]);
             let (batch, first) = (task / strips * per_task, task % strips * width);
             let count = width.min(sums.size - first);
-            let (mut gathered, mut totals) =
-                (Vec::new(), vec![0.0; vectors * count.next_multiple_of(8)]);
+            let (mut gathered, mut totals) = (
+                Vec::new(),
+                SmallVec::<[_; 128]>::from_elem(0.0, vectors * count.next_multiple_of(8)),
+            );
             for offsets in Walk::from(&job.batch, batch).take(per_task.min(batches - batch)) {
                 let start = own.0.wrapping_offset(
                     (offsets[side] + first as isize * sums.strides[0]) * own.1.size(),

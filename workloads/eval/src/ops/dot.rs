@@ -1,6 +1,8 @@
 //! `dot_general`, with the rounding of a TPU's matrix unit.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use tpusim_ir::{BinaryOp, DType, Dims, Dot, Precision, TensorType, UnaryOp};
 
 use super::Lowering;
@@ -8,8 +10,8 @@ use crate::cpu::walk::{Axes, Axis};
 use crate::error::{Error, Result};
 use crate::fused::{Element, Monoid, class, squeezed};
 use crate::matmul::{Encoding, Product, Update};
-use crate::plan::{Slot, inverse};
-use crate::tensor::{Layout, Sizes, Tensor};
+use crate::plan::{Role, Slot, inverse};
+use crate::tensor::{Layout, Tensor};
 
 /// How much of its `f32` operands a product sees.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -194,8 +196,9 @@ impl Lowering<'_> {
             }
         }
         let order = contraction.order.clone().unwrap_or_else(|| (0..places.rank).collect());
-        Ok(self.graph.kernel(&operands, ty, move |call| {
-            multiply(call.operands, encodings, &places, &order, sums)
+        let dense = Arc::new(Dense { encodings, places, sums });
+        Ok(self.graph.kernel_as(Role::Product(dense.clone()), &operands, ty, move |call| {
+            dense.multiply(call.operands, &order)
         }))
     }
 
@@ -268,48 +271,55 @@ impl Places {
     }
 }
 
-/// Lanes are batches, or more rows where devices share the other operand.
-fn multiply(
-    operands: &[Tensor],
+/// A product that goes to the matrix kernels.
+pub(crate) struct Dense {
     encodings: [Encoding; 2],
-    places: &Places,
-    order: &[usize],
+    places: Places,
     sums: DType,
-) -> Result<Tensor> {
-    let mut dims = crate::tensor::common_lanes(operands);
-    let lanes = dims.len();
-    let stored: Sizes =
-        dims.iter().copied().chain(order.iter().map(|&dim| places.dims[dim])).collect();
-    dims.extend_from_slice(&places.dims);
-    let mut result = Tensor::new(sums, &stored)?
-        .view(|layout| layout.pick((0..lanes).chain(inverse(order).iter().map(|dim| lanes + dim))));
-    let mut axes: Axes<3> = dims.iter().map(|&size| Axis { size, strides: [0; 3] }).collect();
-    for (side, operand) in operands.iter().enumerate() {
-        let loops =
-            (0..operand.lanes).chain(places.operands[side].iter().map(|place| lanes + place));
-        for (dim, place) in loops.enumerate().filter(|(dim, _)| operand.dims()[*dim] > 1) {
-            axes[place].strides[side] = operand.layout.strides[dim];
-        }
+}
+
+impl Dense {
+    /// `order` is that of the result's dimensions in memory.
+    fn multiply(&self, operands: &[Tensor], order: &[usize]) -> Result<Tensor> {
+        let mut stored = crate::tensor::common_lanes(operands);
+        let lanes = stored.len();
+        stored.extend(order.iter().map(|&dim| self.places.dims[dim]));
+        let mut result = Tensor::new(self.sums, &stored)?.view(|layout| {
+            layout.pick((0..lanes).chain(inverse(order).iter().map(|dim| lanes + dim)))
+        });
+        let operands = [0, 1].map(|side| (operands[side].first_element(), &operands[side].layout));
+        let product = self.product(operands, result.first_element_mut(), &result.layout);
+        // SAFETY: the axes are the tensors' own, and the result is new.
+        unsafe { product.run() };
+        Ok(result.with_lanes(lanes))
     }
-    axes.iter_mut()
-        .zip(&result.layout.strides)
-        .for_each(|(axis, &stride)| axis.strides[2] = stride);
-    let depth = axes
-        .drain(lanes + places.rank..)
-        .map(|Axis { size, strides: [lhs, rhs, _] }| Axis { size, strides: [lhs, rhs] })
-        .collect();
-    let first = |side: usize| (operands[side].first_element(), encodings[side]);
-    let product = Product {
-        dtype: sums,
-        operands: [0, 1].map(first),
-        result: result.first_element_mut(),
-        update: Update::Set,
-        outer: axes,
-        depth,
-    };
-    // SAFETY: the axes are the tensors' own, and the result is new.
-    unsafe { product.run() };
-    Ok(result.with_lanes(lanes))
+
+    /// Lanes are batches, or more rows where devices share the other operand.
+    pub(crate) fn product(
+        &self,
+        operands: [(*const u8, &Layout); 2],
+        result: *mut u8,
+        layout: &Layout,
+    ) -> Product {
+        let (places, lanes) = (&self.places, layout.rank() - self.places.rank);
+        let sizes = layout.dims[..lanes].iter().chain(&places.dims);
+        let mut axes: Axes<3> = sizes.map(|&size| Axis { size, strides: [0; 3] }).collect();
+        for (side, (_, operand)) in operands.iter().enumerate() {
+            let own = &places.operands[side];
+            let loops =
+                (0..operand.rank() - own.len()).chain(own.iter().map(|place| lanes + place));
+            for (dim, place) in loops.enumerate().filter(|(dim, _)| operand.dims[*dim] > 1) {
+                axes[place].strides[side] = operand.strides[dim];
+            }
+        }
+        axes.iter_mut().zip(&layout.strides).for_each(|(axis, &stride)| axis.strides[2] = stride);
+        let depth = axes
+            .drain(layout.rank()..)
+            .map(|Axis { size, strides: [lhs, rhs, _] }| Axis { size, strides: [lhs, rhs] })
+            .collect();
+        let operands = [0, 1].map(|side| (operands[side].0, self.encodings[side]));
+        Product { dtype: self.sums, operands, result, update: Update::Set, outer: axes, depth }
+    }
 }
 
 /// Sets a window of `result` to the product of two matrices that are each `[depth, free]`.

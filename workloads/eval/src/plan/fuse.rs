@@ -180,7 +180,19 @@ impl Fuser<'_> {
 
     fn compile(&mut self, members: &[Step]) -> Result<Step> {
         let graph = self.graph;
-        let mut compiler = Compiler::default();
+        let suits_bytes = |member: &Step| {
+            let types = [member.inputs[member.inputs.len() - 1].slot, member.outputs[0]];
+            let [from, to] = types.map(|slot| graph[slot].dtype);
+            let is_index =
+                |slot| matches!(graph.definition(root(graph, slot)), Definition::Iota(_));
+            matches!(member.op, Op::Element(element) if element.suits_bytes(from, to))
+                && !member.inputs.iter().any(|input| is_index(input.slot))
+        };
+        let mut compiler = if members.iter().all(suits_bytes) {
+            Compiler::of_bytes()
+        } else {
+            Compiler::default()
+        };
         let (mut registers, inputs) = self.leaves(members, &mut compiler)?;
         let mut reduction = None;
         for member in members {

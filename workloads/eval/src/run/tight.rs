@@ -89,9 +89,10 @@ impl Machine<'_> {
                 .iter()
                 .flat_map(|block| &block.steps)
                 .all(|step| self.is_recordable(step)),
-            Op::Fused(_) | Op::Kernel { role: Role::Slice(_) | Role::Concatenate(_), .. } => {
-                small()
-            }
+            Op::Fused(_)
+            | Op::Kernel {
+                role: Role::Slice(_) | Role::Concatenate(_) | Role::Product(_), ..
+            } => small(),
             Op::Reshape
             | Op::Broadcast(_)
             | Op::View(_)
@@ -240,6 +241,13 @@ impl<'a> Recorder<'a, '_> {
                     start += part.layout.dims[dim];
                 }
                 return Some(whole);
+            }
+            Op::Kernel { role: Role::Product(dense), .. } => {
+                let result = self.tape.cell(ty.dtype, &ty.dims)?;
+                let operands = [0, 1]
+                    .map(|side| (operands[side].first().cast_const(), &operands[side].layout));
+                self.tape.product(dense.product(operands, result.first(), &result.layout));
+                return Some(result);
             }
             Op::Reshape if x.layout.reshape(0, &ty.dims) => {}
             Op::Reshape => {

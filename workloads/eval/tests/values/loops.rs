@@ -2,7 +2,7 @@
 
 use tpusim_ir::DType;
 
-use crate::{IEEE, elements, launch, parse, prepare, shard};
+use crate::{IEEE, elements, evaluate, launch, parse, prepare, shard};
 
 /// A scan that reads a row, keeps a rotating pair of states, stacks one and reads the stack back.
 const SCAN: &str = "func.func @main(%xs: STACK) -> (STACK, ROW, ROW) {
@@ -111,4 +111,38 @@ fn inner_loops_and_branches_are_counted_on_a_tape_too() {
     let trips = outcome.observed.loops.values().map(|trips| (trips.runs, trips.iterations));
     assert!(trips.eq([(99, steps), (1, 99)]));
     assert!(outcome.observed.branches.values().map(|branches| &branches.taken).eq([&taken]));
+}
+
+#[test]
+fn a_recurrence_through_a_matrix_runs_from_a_tape() {
+    const SIDE: usize = 40;
+    let text = "func.func @main(%w: tensor<40x40xi32>, %start: ROWS) -> ROWS {
+      %zero = stablehlo.constant dense<0> : tensor<i32>
+      %one = stablehlo.constant dense<1> : tensor<i32>
+      %end = stablehlo.constant dense<30> : tensor<i32>
+      %r:2 = stablehlo.while(%i = %zero, %h = %start) : tensor<i32>, ROWS cond {
+        %go = stablehlo.compare LT, %i, %end : (tensor<i32>, tensor<i32>) -> tensor<i1>
+        stablehlo.return %go : tensor<i1>
+      } do {
+        %product = stablehlo.dot_general %h, %w, contracting_dims = [1] x [1] : (ROWS, tensor<40x40xi32>) -> ROWS
+        %sum = stablehlo.add %product, %start : ROWS
+        %next = stablehlo.add %i, %one : tensor<i32>
+        stablehlo.return %next, %sum : tensor<i32>, ROWS
+      }
+      return %r#1 : ROWS
+    }";
+    let numbers = |count: usize| (0..count).map(|it| (it * 7 % 13) as i32 - 6).collect::<Vec<_>>();
+    let (weights, start) = (numbers(SIDE * SIDE), numbers(3 * SIDE));
+    let step = |state: Vec<i32>, _| {
+        let element = |at: usize| {
+            let terms = state[at / SIDE * SIDE..].iter().zip(&weights[at % SIDE * SIDE..][..SIDE]);
+            terms.fold(start[at], |sum, (a, b)| sum.wrapping_add(a.wrapping_mul(*b)))
+        };
+        (0..3 * SIDE).map(element).collect()
+    };
+    let arguments =
+        [shard(DType::S32, &[SIDE, SIDE], &weights), shard(DType::S32, &[3, SIDE], &start)];
+    let got: Vec<i32> =
+        evaluate(parse(&text.replace("ROWS", "tensor<3x40xi32>")), IEEE, &arguments);
+    assert_eq!(got, (0..30).fold(start.clone(), step));
 }
