@@ -1,9 +1,16 @@
 //! A CSV file with a header, read a row at a time, as spreadsheets and people write it.
 
+use std::borrow::Cow;
 use std::path::Path;
 use std::sync::Arc;
 
+use tpusim_core::units::{Comma, comma_in};
+
 use crate::{Origin, Problems};
+
+const SEPARATORS: [char; 3] = ['\t', ';', ','];
+/// The most lines of titles and notes above a header.
+const MAX_PREAMBLE: usize = 20;
 
 pub(crate) struct Table<'a> {
     /// As written, without the spaces around them.
@@ -19,26 +26,59 @@ pub(crate) struct Table<'a> {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Row(csv::StringRecord);
+pub(crate) struct Row {
+    cells: csv::StringRecord,
+    /// Spreadsheets that write decimal commas separate cells with something else.
+    may_have_decimal_commas: bool,
+}
 
 impl Row {
     /// Empty past the end of a short row.
     pub fn cell(&self, column: usize) -> &str {
-        self.0.get(column).unwrap_or_default().trim()
+        self.cells.get(column).unwrap_or_default().trim()
+    }
+
+    /// The cell with a point for its decimal comma, if it has one that cannot mark thousands.
+    pub fn quantity(&self, column: usize) -> Cow<'_, str> {
+        let cell = self.cell(column);
+        if self.may_have_decimal_commas && comma_in(cell) == Some(Comma::Decimal) {
+            return cell.replacen(',', ".", 1).into();
+        }
+        cell.into()
     }
 }
 
 impl<'a> Table<'a> {
-    /// The header says whether commas, semicolons or tabs separate the cells.
-    pub fn new(text: &'a str, path: &Path, max_rows: usize) -> Result<Self, Problems> {
+    /// The header is the first line with a name that `is_column` accepts in lower case, or else the
+    /// first line. It says whether commas, semicolons or tabs separate the cells.
+    pub fn new(
+        text: &'a str,
+        path: &Path,
+        max_rows: usize,
+        is_column: impl Fn(&str) -> bool,
+    ) -> Result<Self, Problems> {
+        let is_header = |line: &str| {
+            line.split(SEPARATORS)
+                .any(|name| is_column(&name.trim().trim_matches('"').to_lowercase()))
+        };
+        let skipped = text.lines().take(MAX_PREAMBLE).position(is_header).unwrap_or(0);
+        let text = text.splitn(skipped + 1, '\n').last().unwrap_or(text);
         let header = text.trim_start().lines().next().unwrap_or_default();
         let separator =
-            [b'\t', b';', b','].into_iter().max_by_key(|&s| header.matches(s as char).count());
+            SEPARATORS.into_iter().max_by_key(|&it| header.matches(it).count()).unwrap_or(',');
         let mut format = csv::ReaderBuilder::new();
-        format.delimiter(separator.unwrap_or(b',')).has_headers(false).flexible(true);
-        let (rows, row) = (format.from_reader(text.as_bytes()), Row::default());
-        let mut table =
-            Self { columns: Vec::new(), line: 1, path: path.into(), text, offset: 0, rows, row };
+        format.delimiter(separator as u8).has_headers(false).flexible(true);
+        let rows = format.from_reader(text.as_bytes());
+        let row = Row { may_have_decimal_commas: separator != ',', ..Row::default() };
+        let mut table = Self {
+            columns: Vec::new(),
+            line: skipped + 1,
+            path: path.into(),
+            text,
+            offset: 0,
+            rows,
+            row,
+        };
         let whole_file = |problem: String| Err(Problems::at(Origin::File(path.into()), problem));
         if text.len() > max_rows
             && text.lines().filter(|line| !line.is_empty()).nth(max_rows + 1).is_some()
@@ -48,7 +88,7 @@ impl<'a> Table<'a> {
         if !table.advance() {
             return whole_file("is empty; its first row must name the columns".to_owned());
         }
-        table.columns = table.row.0.iter().map(|name| name.trim().to_owned()).collect();
+        table.columns = table.row.cells.iter().map(|name| name.trim().to_owned()).collect();
         while table.columns.last().is_some_and(String::is_empty) {
             table.columns.pop();
         }
@@ -100,6 +140,11 @@ impl<'a> Table<'a> {
         Origin::Line(Arc::clone(&self.path), self.line)
     }
 
+    /// The lines below the latest row's first that have something on them.
+    pub fn lines_left(&self) -> usize {
+        self.text[self.offset..].lines().skip(1).filter(|line| !line.trim().is_empty()).count()
+    }
+
     pub fn latest_row(&self) -> &Row {
         &self.row
     }
@@ -107,7 +152,7 @@ impl<'a> Table<'a> {
     /// The next row that is not blank, or what is wrong with it.
     pub fn next_row(&mut self) -> Option<Result<&Row, String>> {
         self.advance().then(|| {
-            let (cells, columns) = (self.row.0.len(), self.columns.len());
+            let (cells, columns) = (self.row.cells.len(), self.columns.len());
             if (columns..cells).any(|extra| !self.row.cell(extra).is_empty()) {
                 return Err(format!("this row has {cells} cells, and the header only {columns}"));
             }
@@ -126,14 +171,14 @@ impl<'a> Table<'a> {
     fn advance(&mut self) -> bool {
         loop {
             let rest = &self.text[self.rows.position().byte() as usize..];
-            if !self.rows.read_record(&mut self.row.0).expect("any text is flexible CSV") {
+            if !self.rows.read_record(&mut self.row.cells).expect("any text is flexible CSV") {
                 return false;
             }
             let start = self.text.len() - rest.trim_start_matches(['\r', '\n']).len();
             self.line +=
                 self.text[self.offset..start].bytes().filter(|&byte| byte == b'\n').count();
             self.offset = start;
-            if self.row.0.iter().any(|cell| !cell.trim().is_empty()) {
+            if self.row.cells.iter().any(|cell| !cell.trim().is_empty()) {
                 return true;
             }
         }

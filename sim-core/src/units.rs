@@ -29,8 +29,35 @@ pub struct UnitError {
 
 impl UnitError {
     pub fn new(text: &str, expected: &'static str) -> Self {
+        let expected = match comma_in(text) {
+            Some(Comma::Decimal) => "written with a decimal point",
+            Some(Comma::Ambiguous) => {
+                "clear: a comma may mark thousands or decimals, so leave it out or use a point"
+            }
+            None => expected,
+        };
         Self { text: text.to_owned(), expected }
     }
+}
+
+/// What a comma between a number's digits means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comma {
+    Decimal,
+    Ambiguous,
+}
+
+/// `None` unless `text` starts with digits, a comma and more digits.
+pub fn comma_in(text: &str) -> Option<Comma> {
+    let digits = |text: &str| text.bytes().take_while(u8::is_ascii_digit).count();
+    let (whole, rest) = text.trim().split_once(',')?;
+    let may_be_group = digits(rest) == 3 && whole.len() <= 3 && !whole.starts_with('0');
+    let is_number = !whole.is_empty() && digits(whole) == whole.len() && digits(rest) > 0;
+    is_number.then_some(if may_be_group || rest.contains(',') {
+        Comma::Ambiguous
+    } else {
+        Comma::Decimal
+    })
 }
 
 impl SimTime {
@@ -51,13 +78,6 @@ impl SimTime {
 
     pub fn saturating_sub(self, other: Self) -> Self {
         Self(self.0.saturating_sub(other.0))
-    }
-}
-
-impl Bandwidth {
-    /// How long `bytes` take at this rate.
-    pub fn time_for(self, bytes: Bytes) -> SimTime {
-        SimTime::from_seconds(bytes.0 as f64 / self.0)
     }
 }
 

@@ -35,13 +35,8 @@ impl Flows {
 
     fn read_file(&mut self, hardware: &Hardware) -> Result<(), Problems> {
         let text = read_text(&self.file)?;
-        let mut table = Table::new(&text, &self.file, MAX_FLOWS)?;
-        let [Some(source), Some(destination), Some(bytes)] = COLUMNS.map(|name| table.column(name))
-        else {
-            let (wanted, found) = (COLUMNS.join(","), table.columns.join(","));
-            let problem = format!("the first row must name the columns {wanted}, not {found}");
-            return Err(Problems::at(table.origin(), problem));
-        };
+        let mut table = Table::new(&text, &self.file, MAX_FLOWS, |name| COLUMNS.contains(&name))?;
+        let [source, destination, bytes] = table.required(COLUMNS)?;
         let chip = |column: &str, text: &str| {
             let id = parse_count(text).ok().and_then(|id| id.try_into().ok()).map(ChipId);
             let id =
@@ -54,7 +49,10 @@ impl Flows {
                 Ok(Flow {
                     source: chip("source", row.cell(source))?,
                     destination: chip("destination", row.cell(destination))?,
-                    bytes: row.cell(bytes).parse().map_err(|error| format!("`bytes`: {error}"))?,
+                    bytes: row
+                        .quantity(bytes)
+                        .parse()
+                        .map_err(|error| format!("`bytes`: {error}"))?,
                 })
             });
             match flow {

@@ -100,12 +100,13 @@ impl Jobs {
 
 fn read_list(path: &Path, pod: &Hardware) -> Result<Jobs, Problems> {
     let text = read_text(path)?;
-    let mut table = Table::new(&text, path, MAX_JOBS)?;
+    let mut table = Table::new(&text, path, MAX_JOBS, |name| name == "arrival")?;
     let [arrival, slice, duration] = table.required(["arrival", "slice", "duration"])?;
     let (priority, mut sizes) = (table.column("priority"), indexmap::IndexMap::new());
     let mut jobs = table.parse_rows(|row| {
-        let time =
-            |column| row.cell(column).parse().map(SimTime::seconds).map_err(|it| it.to_string());
+        let time = |column| {
+            row.quantity(column).parse().map(SimTime::seconds).map_err(|it| it.to_string())
+        };
         let name = row.cell(slice).to_lowercase();
         let size = match sizes.get_index_of(&name) {
             Some(known) => known,

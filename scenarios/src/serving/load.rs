@@ -139,15 +139,16 @@ impl Drawn {
 
 fn read_trace(path: &Path) -> Result<Load, Problems> {
     let text = read_text(path)?;
-    let mut table = Table::new(&text, path, MAX_REQUESTS)?;
+    let mut table = Table::new(&text, path, MAX_REQUESTS, |name| name == "arrival")?;
     let [arrival, input, output] = table.required(["arrival", "input_tokens", "output_tokens"])?;
     let mut requests = table.parse_rows(|row| {
         let tokens =
-            |column| match parse_count(row.cell(column)).map_err(|error| error.to_string())? {
+            |column| match parse_count(&row.quantity(column)).map_err(|error| error.to_string())? {
                 count if (1..=MAX_TOKENS as u64).contains(&count) => Ok(count as u32),
                 count => Err(format!("{count} tokens are not from 1 to the limit of {MAX_TOKENS}")),
             };
-        let arrival = row.cell(arrival).parse::<SimTime>().map_err(|error| error.to_string())?;
+        let arrival =
+            row.quantity(arrival).parse::<SimTime>().map_err(|error| error.to_string())?;
         Ok(Request { arrival: arrival.seconds(), input: tokens(input)?, output: tokens(output)? })
     })?;
     requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));

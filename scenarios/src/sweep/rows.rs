@@ -13,6 +13,9 @@ use crate::{Origin, Problems, Settings};
 /// The names that a line of results has for itself.
 const RESERVED: [&str; 4] = ["metrics", "error", "measured", "relative_error"];
 
+/// A key of one of these marks the header.
+const TABLES: [&str; 6] = ["hardware", "model", "training", "serving", "benchmark", "measured"];
+
 pub(crate) struct Trial {
     pub labels: Vec<(String, String)>,
     pub measured: Vec<(String, f64)>,
@@ -36,8 +39,10 @@ pub(crate) fn read<'a>(
         return grid(settings);
     }
     Settings::default().assign(assignments)?;
-    let mut table = Table::new(text, path, MAX_ROWS)?;
-    let columns = table.columns.clone();
+    let mut table = Table::new(text, path, MAX_ROWS, |name| {
+        name.split_once('.').is_some_and(|(table, _)| TABLES.contains(&table))
+    })?;
+    let (columns, count) = (table.columns.clone(), table.lines_left());
     if let Some(name) = columns.iter().find(|name| RESERVED.contains(&name.as_str())) {
         let problem = format!("results have their own `{name}`; give that column another name");
         return Err(Problems::at(table.origin(), problem));
@@ -56,7 +61,7 @@ pub(crate) fn read<'a>(
             }
         })
     }));
-    Ok(Trials { trials, count: text.lines().filter(|line| !line.trim().is_empty()).count() - 1 })
+    Ok(Trials { trials, count })
 }
 
 fn trial(columns: &[String], row: &Row, origin: Origin, assignments: &[String]) -> Trial {
@@ -69,12 +74,14 @@ fn trial(columns: &[String], row: &Row, origin: Origin, assignments: &[String]) 
             Some(_) if cell.is_empty() => {}
             Some((table, metric)) if table.eq_ignore_ascii_case("measured") => {
                 let metric = metric.to_lowercase();
-                match measurement(&metric, cell) {
+                match measurement(&metric, &row.quantity(index)) {
                     Ok(value) => measured.push((metric, value)),
                     Err(error) => problems.add(origin.clone(), format!("`{column}`: {error}")),
                 }
             }
-            Some(_) => settings.set(column, Value::Text(cell.to_owned()), origin.clone()),
+            Some(_) => {
+                settings.set(column, Value::Text(row.quantity(index).into()), origin.clone())
+            }
         }
     }
     let checked = problems.into_result().and_then(|()| settings.assign(assignments));

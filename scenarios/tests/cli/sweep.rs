@@ -53,3 +53,16 @@ fn broken_tables_are_refused() {
         tpusim("sweep rows.csv", &[("rows.csv", csv)]).assert_refused(cause);
     }
 }
+
+#[test]
+fn a_spreadsheets_file_gives_the_clean_ones_result_or_says_what_is_unclear() {
+    let sweep = |csv: &str| {
+        tpusim("sweep rows.csv --json --set benchmark.op=permute", &[("rows.csv", csv)])
+    };
+    let clean =
+        sweep("id,hardware.slice,benchmark.bytes,measured.seconds\n\"1,5\",v5e-8,1.5 MB,0.125\n");
+    let saved = "\u{feff}sep=;\r\nRuns of v1.2, in May;;\r\n;;\r\nid;Hardware.Slice;benchmark.bytes;measured.seconds\r\n";
+    assert_eq!(sweep(&format!("{saved}1,5;V5E-8;1,5 MB;0,125\r\n;;\r\n")).json(), clean.json());
+    sweep(&format!("{saved}a;v5e-8;1,500;1\r\n"))
+        .assert_refused("rows.csv:5: `benchmark.bytes`: `1,500` is not clear");
+}

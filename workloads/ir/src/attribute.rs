@@ -34,13 +34,6 @@ impl Attribute {
         }
     }
 
-    pub fn as_float(&self) -> Option<f64> {
-        match *self {
-            Self::Float(value) => Some(value),
-            _ => None,
-        }
-    }
-
     pub fn as_str(&self) -> Option<&str> {
         match self {
             Self::String(bytes) => str::from_utf8(bytes).ok(),

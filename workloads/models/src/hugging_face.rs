@@ -16,7 +16,8 @@ impl Model {
             serde_json::from_str(json).map_err(|error| format!("is not JSON: {error}"))?;
         let config = outer.get("text_config").unwrap_or(&outer);
         let kind = config["model_type"].as_str().or(outer["model_type"].as_str());
-        let kind = kind.ok_or("has no `model_type`")?.trim_end_matches("_text");
+        let kind = kind.ok_or("has no `model_type`")?.trim().to_lowercase();
+        let kind = kind.trim_end_matches("_text");
         if !TYPES.split(' ').any(|known| known == kind) {
             return Err(format!("the model type `{kind}` is not supported; these are: {TYPES}"));
         }

@@ -221,33 +221,9 @@ unsafe fn copy_block_of<T: Copy>(from: *const T, to: *mut T, rows: &Axis<2>, row
                             |start| store(start, eight),
                         );
                     } else if row.strides == [2 * size, size] && row.size >= 8 && size == 4 {
-                        for_each_eight(
-                            row.size,
-                            #[inline(always)]
-                            |start| {
-                                store(
-                                    start,
-                                    std::array::from_fn(
-                                        #[inline(always)]
-                                        |lane| from.add(2 * (start + lane)).read_unaligned(),
-                                    ),
-                                )
-                            },
-                        );
+                        copy_every::<T, 2>(from, to, row.size);
                     } else if row.strides == [-size, size] && row.size >= 8 && size == 4 {
-                        for_each_eight(
-                            row.size,
-                            #[inline(always)]
-                            |start| {
-                                store(
-                                    start,
-                                    std::array::from_fn(
-                                        #[inline(always)]
-                                        |lane| from.sub(start + lane).read_unaligned(),
-                                    ),
-                                )
-                            },
-                        );
+                        copy_every::<T, -1>(from, to, row.size);
                     } else {
                         for index in 0..row.size as isize {
                             let element = from.byte_offset(index * row.strides[0]).read_unaligned();
@@ -256,6 +232,22 @@ unsafe fn copy_block_of<T: Copy>(from: *const T, to: *mut T, rows: &Axis<2>, row
                     }
                 }
             }
+        },
+    );
+}
+
+/// A step that is known when compiling lets the loads be vectors and shuffles.
+#[inline(always)]
+unsafe fn copy_every<T: Copy, const STEP: isize>(from: *const T, to: *mut T, count: usize) {
+    for_each_eight(
+        count,
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        |start| unsafe {
+            to.add(start).cast::<[T; 8]>().write_unaligned(std::array::from_fn(
+                #[inline(always)]
+                |lane| from.offset(STEP * (start + lane) as isize).read_unaligned(),
+            ))
         },
     );
 }

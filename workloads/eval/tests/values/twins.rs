@@ -265,7 +265,11 @@ fn bytes_give_what_words_do_for_every_pair() {
                     (builder.binary(op, a, b), builder.compare(directions[index % 6], a, b));
                 let [fails, opposite] = [(UnaryOp::Not, holds), (UnaryOp::Negate, x)]
                     .map(|(op, x)| builder.apply(OpKind::Unary(op), &[x]));
-                let chosen = builder.apply(OpKind::Select, &[fails, opposite, x]);
+                let chosen = builder.typed(
+                    OpKind::Select,
+                    &[fails, opposite, x],
+                    TensorType::new(dtype, &[1 << 16]),
+                );
                 let result = builder.convert(chosen, result_type);
                 builder.finish(&[result])
             };

@@ -1,176 +1,29 @@
 //! The `tpusim` command. It exits with 0 when done, 1 when a gate fails or a workload does not
 //! fit, and 2 on bad input.
 
-use std::io::{ErrorKind, IsTerminal, Write};
+mod arguments;
+mod output;
+
+use std::io::IsTerminal;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::Parser;
 use tpusim::{
-    Calibration, Ended, Exec, Machines, Origin, Planned, Problems, Reader, Scenario, Settings,
-    Startup, SweepCsv, SweepOptions, SweepTable, Value,
+    Calibration, Ended, Machines, Origin, Planned, Problems, Reader, Scenario, Settings, Startup,
+    SweepCsv, SweepOptions, SweepTable, Value,
 };
-use tpusim_core::Fault;
+
+use self::arguments::{Calibrate, Cli, Command, Describe, ExecArguments, Plan, Run, Sweep};
+use self::output::{print, store, tell, write_output};
 
 /// A search compiles thousands of programs a second, and the system's allocator was a fifth of that.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What `tpusim run` runs when it is given no file.
-const BUILT_IN_EXAMPLE: &str = include_str!("../examples/train-llama.toml");
-
-/// Simulates and emulates Google TPU slices. With no command, runs the built-in example.
-#[derive(Parser)]
-#[command(name = "tpusim", version, args_conflicts_with_subcommands = true)]
-struct Cli {
-    #[command(subcommand)]
-    command: Option<Command>,
-    #[command(flatten)]
-    shared: Shared,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Runs a scenario and prints its predicted time
-    Run(Run),
-    /// Runs a command whose JAX sees a slice, then prints what its programs would take there
-    Exec(Box<ExecArguments>),
-    /// Runs many scenarios on all cores: the rows of a CSV file, or a TOML [sweep] grid
-    Sweep(Sweep),
-    /// Says what changed between two run records and on which line, and gates on it
-    Compare(tpusim::Compare),
-    /// Writes run records as HTML, Markdown or a trace
-    Report(tpusim::Report),
-    /// Searches what a scenario's [search] table leaves open, for the cheapest or fastest way
-    Plan(Plan),
-    /// Fits the model's constants to a CSV file's measured.* columns
-    Calibrate(Calibrate),
-    /// Runs the rows that a Ray task is given on standard input
-    #[command(hide = true)]
-    Batch,
-    /// Prints the JSON Schema of scenario files
-    Schema,
-    /// Lists the generations, their slices and the models, or one slice's chips, hosts, links and devices
-    Describe(Describe),
-}
-
-#[derive(Args, Default)]
-struct Shared {
-    /// Sets any scenario key, such as hardware.slice=v5p-128; an empty value unsets it
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// Uses the constants that `tpusim calibrate` wrote to this file
-    #[arg(long, value_name = "FILE")]
-    calibration: Option<PathBuf>,
-    /// Prints the result as JSON, and nothing else
-    #[arg(long)]
-    json: bool,
-}
-
-impl Shared {
-    /// Every `--set`, with `--calibration` as one more.
-    fn assignments(&self) -> Vec<String> {
-        let quoted = |path: &PathBuf| toml::Value::from(path.display().to_string());
-        let calibration =
-            self.calibration.iter().map(|path| format!("hardware.calibration={}", quoted(path)));
-        self.set.iter().cloned().chain(calibration).collect()
-    }
-}
-
-#[derive(Args, Default)]
-struct Run {
-    /// A scenario in TOML, or an HLO or StableHLO program to time on --slice [default: the built-in example]
-    file: Option<PathBuf>,
-    /// The slice to run on, such as v5e-8 or v5p:4x4x8
-    #[arg(long)]
-    slice: Option<String>,
-    /// Adds a fault, such as kind=link_down,link=0-1
-    #[arg(long)]
-    fault: Vec<Fault>,
-    /// Writes the run record to this file
-    #[arg(long, value_name = "FILE")]
-    record: Option<PathBuf>,
-    #[command(flatten)]
-    shared: Shared,
-}
-
-#[derive(Args)]
-struct ExecArguments {
-    #[command(flatten)]
-    exec: Exec,
-    /// Writes the run record to this file, also when the command fails
-    #[arg(long, value_name = "FILE")]
-    record: Option<PathBuf>,
-    #[command(flatten)]
-    shared: Shared,
-}
-
-#[derive(Args)]
-struct Sweep {
-    /// A CSV file with one scenario a row, or a .toml scenario with a [sweep] table
-    file: PathBuf,
-    /// Writes the run records to this folder, as 1.json, 2.json and so on
-    #[arg(long, value_name = "FOLDER")]
-    record: Option<PathBuf>,
-    /// Prints the results as CSV, and nothing else
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
-    /// Notes each finished row in this file, and does not run again those that it has
-    #[arg(long, value_name = "FILE")]
-    resume: Option<PathBuf>,
-    /// Runs the rows on the Ray cluster at this address, such as auto or HOST:6379
-    #[arg(long, value_name = "ADDRESS")]
-    ray: Option<String>,
-    #[command(flatten)]
-    shared: Shared,
-}
-
-#[derive(Args)]
-struct Plan {
-    /// A [training] or [serving] scenario with a [search] table
-    file: PathBuf,
-    /// Writes the winner to this file, as a scenario
-    #[arg(long, short, value_name = "FILE")]
-    output: Option<PathBuf>,
-    /// Writes the winner's run record, with the frontier, to this file
-    #[arg(long, value_name = "FILE")]
-    record: Option<PathBuf>,
-    #[command(flatten)]
-    shared: Shared,
-}
-
-#[derive(Args)]
-struct Calibrate {
-    /// CSV files with one scenario a row, and columns such as measured.step_seconds
-    #[arg(required = true)]
-    files: Vec<PathBuf>,
-    /// Writes the constants to this file, for --calibration
-    #[arg(long, short, value_name = "FILE")]
-    output: Option<PathBuf>,
-    /// Fits only these constants [default: all that the rows depend on]
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    fit: Vec<String>,
-    #[command(flatten)]
-    shared: Shared,
-}
-
-#[derive(Args)]
-struct Describe {
-    /// A slice, such as v5e-8 or v5p:4x4x8
-    slice: Option<String>,
-    /// Shows the graph by which the slice's hosts start it, and its timeline
-    #[arg(long, requires = "slice")]
-    boot: bool,
-    /// Adds a fault to the start, such as kind=host_down,host=1
-    #[arg(long, requires = "boot")]
-    fault: Vec<Fault>,
-    /// Writes TensorFlow's TopologyProto for the slice to this file
-    #[arg(long, value_name = "FILE", requires = "slice")]
-    topology_proto: Option<PathBuf>,
-    #[command(flatten)]
-    shared: Shared,
-}
+const BUILT_IN_EXAMPLE: &str = include_str!("../../../examples/train-llama.toml");
 
 fn main() -> ExitCode {
     let Cli { command, shared } = Cli::parse();
@@ -328,18 +181,6 @@ fn calibrate(Calibrate { files, output, fit, shared }: Calibrate) -> Result<Exit
     stored.map(|()| ExitCode::SUCCESS)
 }
 
-/// Writes what `--output` asks for, but never over a file that it was made from.
-fn write_output(text: &str, path: &Path, inputs: &[PathBuf]) -> Result<(), Problems> {
-    if inputs.iter().any(|input| tpusim::is_same_file(input, path)) {
-        return Err(Problems::at(
-            Origin::Option("--output"),
-            "this would overwrite the input file",
-        ));
-    }
-    let written = tpusim_reports::write_atomically(path, text.as_bytes());
-    written.map_err(|error| Problems::at(Origin::File(path.into()), error))
-}
-
 fn describe(arguments: Describe) -> Result<ExitCode, Problems> {
     let Describe { slice, boot, fault, topology_proto, shared } = arguments;
     let description = if slice.is_none() && shared.assignments().is_empty() {
@@ -364,32 +205,4 @@ fn describe(arguments: Describe) -> Result<ExitCode, Problems> {
     };
     print(&if shared.json { format!("{:#}\n", description.json) } else { description.text })?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Writes a record, but never over the file that it was made from.
-fn store(
-    record: &tpusim_reports::Record,
-    path: &Path,
-    input: Option<&Path>,
-) -> Result<(), Problems> {
-    if input.is_some_and(|input| tpusim::is_same_file(input, path)) {
-        return Err(Problems::at(
-            Origin::Option("--record"),
-            "this would overwrite the input file",
-        ));
-    }
-    tpusim::uninterrupted(path, || record.write(path)).map_err(Problems::new)
-}
-
-/// Writes to stdout. A reader that has gone away, as `head` does, ends the command quietly.
-fn print(text: &str) -> Result<(), Problems> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
-        result => result.map_err(|error| Problems::new(format!("cannot print: {error}"))),
-    }
-}
-
-/// Writes to stderr. If that is closed or full, the exit status must still be the true one.
-fn tell(text: &str) {
-    let _ = std::io::stderr().write_all(text.as_bytes());
 }
