@@ -95,6 +95,7 @@ def test_scenario(tmp_path, code):
         parts = re.split(r"^(?=\[\w+\])", text, flags=re.M)
         unwanted = tuple(f"[{table}]" for table in [*tables, "search"])
         code += "".join(part for part in parts if not part.startswith(unwanted))
+        code = code.replace("global_batch = 2048", "global_batch = 512")
     (tmp_path / "scenario.toml").write_text(code)
     command = "sweep" if "sweep" in tables else "plan" if "search" in tables else "run"
     assert "time" in run(f"tpusim {command} scenario.toml", tmp_path)
