@@ -109,23 +109,11 @@ impl Step {
 }
 
 /// Slices drift apart within a step, and all wait for the last. This is that wait as a share of the
-/// step: the jitter times the expected largest of as many normal draws as there are slices.
+/// step. A slice is only ever held up, so delays are exponential, and the expected longest of `n` is
+/// the `n`th harmonic number times their mean; one slice's time has the first term in it already.
 fn wait_for_slowest(hardware: &Hardware) -> f64 {
-    const REACH: f64 = 6.0;
-    const STEPS: i32 = 240;
-    if hardware.slices() == 1 {
-        return 0.0;
-    }
-    let width = 2.0 * REACH / f64::from(STEPS);
-    let (mut below, mut expected) = (0.0f64, 0.0);
-    for step in 0..STEPS {
-        let at = -REACH + (f64::from(step) + 0.5) * width;
-        let next = below + width * (-at * at / 2.0).exp() / std::f64::consts::TAU.sqrt();
-        let all_below = |share: f64| share.powf(hardware.slices().into());
-        expected += at * (all_below(next) - all_below(below));
-        below = next;
-    }
-    hardware.chip().slice_jitter * expected
+    let further: f64 = (2..=hardware.slices()).map(|count| f64::from(count).recip()).sum();
+    hardware.chip().slice_jitter * further
 }
 
 #[cfg(test)]
@@ -133,9 +121,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_slowest_of_two_slices_is_one_over_root_pi_deviations_late() {
-        let hardware = "v5e-8".parse::<Hardware>().unwrap().with_slices(2).unwrap();
+    fn the_slowest_of_four_slices_is_late_by_a_half_a_third_and_a_quarter_of_the_jitter() {
+        let hardware = "v5e-8".parse::<Hardware>().unwrap().with_slices(4).unwrap();
         let deviations = wait_for_slowest(&hardware) / hardware.chip().slice_jitter;
-        assert!((deviations - std::f64::consts::PI.sqrt().recip()).abs() < 1e-3);
+        assert!((deviations - 13.0 / 12.0).abs() < 1e-12);
     }
 }
