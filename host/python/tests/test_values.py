@@ -67,6 +67,16 @@ def test_functions_agree_with_the_cpu_backend(name):
     assert_close(*on_both(FUNCTIONS[name], normal(33, 40)))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32"])
+def test_integer_division_by_constants_rounds_down(dtype):
+    limits = np.iinfo(dtype)
+    x = np.array([limits.min, limits.min + 1, *range(-70, 70), limits.max]).astype(dtype)
+    divisors = [n for n in [1, 2, 3, 8, 64, 2**30, -1, -4] if limits.min <= n <= limits.max]
+    results = jax.jit(lambda x: [(x // n, x % n) for n in divisors])(x)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(results, [(x // n, x % n) for n in divisors])
+
+
 @pytest.mark.parametrize("algorithm", ["RNG_DEFAULT", "RNG_THREE_FRY"])
 def test_random_streams_are_the_cpu_backends(algorithm):
     def draw(state):

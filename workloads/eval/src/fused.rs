@@ -55,6 +55,7 @@ pub(crate) enum Element {
     /// `if a < 0 { a + b } else { a }` on `s32`.
     AddIfNegative,
     /// The quotient or the remainder of an integer of up to 32 bits divided by 2 to this power.
+    /// `ShiftRightArithmetic` and `And` stand for those that round down.
     ByPowerOfTwo(BinaryOp, u32),
 }
 

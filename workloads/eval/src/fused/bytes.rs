@@ -35,6 +35,12 @@ impl Compiler {
         from: DType,
         to: DType,
     ) -> Register {
+        if let Element::Binary(op) = element
+            && let Some(distance @ 0..8) = self.constant_bits(operands[1])
+            && let Some(kernel) = shift_all(op)
+        {
+            return self.emit_with(kernel, &operands[..1], 1, distance as u64);
+        }
         let kernel = match element {
             Element::Convert => return self.byte(operands[0], to),
             Element::Unary(UnaryOp::Not) if to == DType::Pred => kernel!(|x: u8| x ^ 1),
@@ -72,6 +78,16 @@ fn binary(op: BinaryOp, dtype: DType) -> Kernel {
         (ShiftRightLogical, _) => kernel!(|a: u8, b: u8| (u32::from(a) >> b.min(8)) as u8),
         _ => kernel!(|a: i8, b: u8| (i32::from(a) >> b.min(8)) as i8),
     }
+}
+
+/// The immediate is the distance, which is less than 8.
+fn shift_all(op: BinaryOp) -> Option<Kernel> {
+    Some(match op {
+        BinaryOp::ShiftLeft => kernel!(distance; |a: u8| a << (distance & 7)),
+        BinaryOp::ShiftRightLogical => kernel!(distance; |a: u8| a >> (distance & 7)),
+        BinaryOp::ShiftRightArithmetic => kernel!(distance; |a: i8| a >> (distance & 7)),
+        _ => return None,
+    })
 }
 
 /// `Gt` and `Ge` expect their operands turned round.

@@ -265,6 +265,13 @@ impl Compiler {
         )
     }
 
+    pub(super) fn constant_bits(&self, register: Register) -> Option<u128> {
+        match self.registers[register.0 as usize].0 {
+            Definition::Constant(bits) => Some(bits),
+            _ => None,
+        }
+    }
+
     /// Says which op computes `register`.
     pub(super) fn note(&mut self, register: Register, shortcut: Option<Shortcut>) -> Register {
         if let Definition::Computed(instruction) = &mut self.registers[register.0 as usize].0 {

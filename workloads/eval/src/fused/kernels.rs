@@ -335,7 +335,10 @@ pub(super) fn by_power_of_two(op: BinaryOp, class: DType) -> Kernel {
     match (op, class) {
         (BinaryOp::Divide, DType::S32) => kernel!(power; |a: i32| signed_quotient(a, power)),
         (BinaryOp::Divide, _) => kernel!(power; |a: u32| a >> power),
-        (_, DType::S32) => kernel!(power; |a: i32| a - (signed_quotient(a, power) << power)),
+        (BinaryOp::ShiftRightArithmetic, _) => kernel!(power; |a: i32| a >> power),
+        (BinaryOp::Remainder, DType::S32) => {
+            kernel!(power; |a: i32| a - (signed_quotient(a, power) << power))
+        }
         _ => kernel!(power; |a: u32| a & ((1 << power) - 1)),
     }
 }

@@ -5,7 +5,7 @@ use tpusim_ir::{BinaryOp, DType, OpKind, TensorType, UnaryOp};
 use super::Lowering;
 use crate::error::Result;
 use crate::fused::Element;
-use crate::plan::{Op, Scope, Slot, Slots, Transfer};
+use crate::plan::{Definition, Op, Scope, Slot, Slots, Transfer};
 
 impl Lowering<'_> {
     pub(super) fn repeat(&mut self, op: &tpusim_ir::Op, initial: &[Slot]) -> Result<Slots> {
@@ -38,19 +38,7 @@ impl Lowering<'_> {
         choice: Slot,
         types: &[TensorType],
     ) -> Result<Slots> {
-        let graph = &mut self.graph;
-        let choice = if graph[choice].dtype == DType::Pred {
-            graph.element(Element::Unary(UnaryOp::Not), &[choice], DType::Pred)?
-        } else {
-            choice
-        };
-        // As an unsigned number, a negative index is out of range too.
-        let (unsigned, last) = (
-            graph.convert(choice, DType::U32)?,
-            graph.splat(TensorType::scalar(DType::U32), op.regions.len() as u128 - 1),
-        );
-        let clamped = graph.binary(BinaryOp::Minimum, unsigned, last)?;
-        let index = graph.convert(clamped, DType::S32)?;
+        let index = self.arm(choice, op.regions.len())?;
         let mut blocks = Vec::new();
         for &region in &op.regions {
             self.open(Scope::Closed);
@@ -58,6 +46,28 @@ impl Lowering<'_> {
             blocks.push(self.close(&[], &results));
         }
         Ok(self.graph.pinned(Op::Case, &[index], types, blocks))
+    }
+
+    /// The number of the arm that is taken, as an `s32`.
+    fn arm(&mut self, choice: Slot, arms: usize) -> Result<Slot> {
+        let graph = &mut self.graph;
+        if graph[choice].dtype == DType::Pred {
+            let is_second = graph.element(Element::Unary(UnaryOp::Not), &[choice], DType::Pred)?;
+            return graph.convert(is_second, DType::S32);
+        }
+        if let Definition::Single(Element::Convert, flag) = *graph.definition(choice)
+            && graph[flag].dtype == DType::Pred
+            && arms > 1
+        {
+            return graph.convert(choice, DType::S32);
+        }
+        // As an unsigned number, a negative index is out of range too.
+        let (unsigned, last) = (
+            graph.convert(choice, DType::U32)?,
+            graph.splat(TensorType::scalar(DType::U32), arms as u128 - 1),
+        );
+        let clamped = graph.binary(BinaryOp::Minimum, unsigned, last)?;
+        graph.convert(clamped, DType::S32)
     }
 
     /// Steps run in the program's order, so tokens need carry nothing.

@@ -47,7 +47,8 @@ pub(crate) enum Definition {
     Broadcast(Slot, Dims),
     /// The same elements with other dimensions of size 1.
     Alias(Slot),
-    /// An elementwise op with two operands.
+    /// An elementwise op with one operand, or with two.
+    Single(Element, Slot),
     Pair(Element, [Slot; 2]),
     Other,
 }
@@ -275,12 +276,15 @@ impl Graph {
             let scalar = self.constant(folded);
             return Ok(self.broadcast(scalar, &ty.dims, &[]));
         }
+        if let Some(operand) = self.unchanged(element, &operands) {
+            return Ok(operand);
+        }
         let (element, operands) =
             self.shorter(element, &operands, dtype).unwrap_or((element, operands));
-        let definition = if let [a, b] = operands[..] {
-            Definition::Pair(element, [a, b])
-        } else {
-            Definition::Other
+        let definition = match operands[..] {
+            [x] => Definition::Single(element, x),
+            [a, b] => Definition::Pair(element, [a, b]),
+            _ => Definition::Other,
         };
         Ok(self.single(Op::Element(element), &operands, ty, definition))
     }

@@ -280,3 +280,23 @@ fn bytes_give_what_words_do_for_every_pair() {
         }
     }
 }
+
+#[test]
+fn bytes_shift_by_a_constant_as_by_an_array() {
+    use BinaryOp::*;
+    let bytes: Vec<u8> = (0..=255).collect();
+    let ops = [ShiftLeft, ShiftRightLogical, ShiftRightArithmetic];
+    for (dtype, op) in [DType::S8, DType::U8].into_iter().flat_map(|it| ops.map(|op| (it, op))) {
+        for distance in 0..10 {
+            let arguments = [&bytes, &vec![distance; 256]].map(|it| shard(dtype, &[256], it));
+            let [constant, varying]: [Vec<u8>; 2] = [true, false].map(|is_constant| {
+                let (mut builder, ty) = (Builder::new("shift"), TensorType::new(dtype, &[256]));
+                let [x, by] = [(); 2].map(|()| builder.parameter(ty.clone()));
+                let by = if is_constant { builder.splat(ty, distance.into()) } else { by };
+                let shifted = builder.binary(op, x, by);
+                evaluate(builder.finish(&[shifted]), IEEE, &arguments)
+            });
+            assert_eq!(constant, varying, "{op:?} on {dtype} by {distance}");
+        }
+    }
+}
