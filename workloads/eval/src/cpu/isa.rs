@@ -1,13 +1,10 @@
 //! Chooses vector instructions at run time, and sets how the processor treats subnormals.
 #![allow(unsafe_code)]
 
-use std::sync::LazyLock;
-
-/// The instruction sets that kernels are compiled for, weakest first.
+/// The instruction sets that kernels are compiled for, weakest first. Arm has one, NEON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+#[cfg(target_arch = "x86_64")]
 pub(crate) enum Isa {
-    /// Whatever the target guarantees: NEON on 64-bit Arm.
     Portable,
     Avx2,
     Avx512,
@@ -16,7 +13,9 @@ pub(crate) enum Isa {
 
 /// The best instruction set of this processor, or a weaker one named by `TPUSIM_ISA`.
 #[inline]
+#[cfg(target_arch = "x86_64")]
 pub(crate) fn isa() -> Isa {
+    use std::sync::LazyLock;
     static ISA: LazyLock<Isa> = LazyLock::new(|| {
         let name = std::env::var("TPUSIM_ISA").unwrap_or_default();
         detect().min(match name.to_ascii_lowercase().as_str() {
@@ -29,20 +28,15 @@ pub(crate) fn isa() -> Isa {
     *ISA
 }
 
+#[cfg(target_arch = "x86_64")]
 fn detect() -> Isa {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::is_x86_feature_detected as has;
-        if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
-            // The bf16 dot has been measured to beat two FMAs on AMD's cores only.
-            let amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
-            return if amd && has!("avx512bf16") { Isa::Avx512Bf16 } else { Isa::Avx512 };
-        }
-        if has!("avx2") && has!("fma") {
-            return Isa::Avx2;
-        }
+    use std::arch::is_x86_feature_detected as has;
+    if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+        // The bf16 dot has been measured to beat two FMAs on AMD's cores only.
+        let amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        return if amd && has!("avx512bf16") { Isa::Avx512Bf16 } else { Isa::Avx512 };
     }
-    Isa::Portable
+    if has!("avx2") && has!("fma") { Isa::Avx2 } else { Isa::Portable }
 }
 
 /// Runs `body`, which must be marked `#[inline(always)]`, compiled for the widest vectors at hand.

@@ -4,7 +4,6 @@
 use tpusim_ir::DType;
 
 use super::Update;
-use crate::cpu::isa::{Isa, isa};
 
 /// Elements from one packed row of the left operand to the next.
 pub(super) const ROW_PITCH: usize = super::DEPTH + 16;
@@ -226,10 +225,13 @@ impl Tiles {
     /// subnormals may be flushed.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
     pub(super) fn best(dtype: DType, bf16: bool) -> Self {
-        use DType::*;
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::x86_64::*;
+
+            use DType::*;
+
+            use crate::cpu::isa::{Isa, isa};
             match (dtype, isa()) {
                 (F32, Isa::Avx512Bf16) if bf16 => {
                     return Self {
