@@ -31,5 +31,5 @@ mod tape;
 pub use iteration::{Batch, Engine};
 pub use model::Model;
 pub use parallelism::Parallelism;
-pub use recipe::{Attention, CHECKPOINT_NAMES, Recipe, Remat};
+pub use recipe::{Attention, CHECKPOINT_NAMES, Keep, Recipe, Remat};
 pub use step::Holding;

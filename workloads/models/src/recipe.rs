@@ -75,7 +75,7 @@ pub enum Attention {
 
 /// Where the forward pass leaves a tensor for the backward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Keep {
+pub enum Keep {
     InHbm,
     OnHost,
 }
@@ -102,7 +102,7 @@ impl Recipe {
         }
     }
 
-    pub(crate) fn keeps(&self, name: &str) -> Option<Keep> {
+    pub fn keeps(&self, name: &str) -> Option<Keep> {
         let is_in = |list: &[&str]| {
             let meanings = |key| CHECKPOINT_NAMES.iter().find(|known| known.0 == key);
             list.iter().filter_map(|&key| meanings(key)).any(|(_, names)| names.contains(&name))
