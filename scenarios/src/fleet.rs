@@ -72,7 +72,7 @@ impl Fleet {
         record.set_metric("jobs_waiting", outcome.waiting);
         record.set_metric("evictions", outcome.evictions);
         record.set_metric("host_failures", outcome.failures);
-        crate::training::report_cost(hardware, outcome.seconds, record);
+        crate::price::report_cost(hardware, outcome.seconds, record);
         let by_priority = outcome.waits_by_priority.iter().rev();
         let series =
             by_priority.map(|(priority, waits)| waits.curve(&format!("priority {priority}")));

@@ -15,6 +15,7 @@ pub use self::report::Planned;
 use self::search::Goal;
 pub(crate) use self::search::Search;
 use crate::parallel::Workers;
+use crate::price::dollars;
 use crate::reliability::Reliability;
 use crate::{Machines, Problems, Reader, Settings, read_hardware};
 
@@ -179,6 +180,5 @@ fn beats(this: &Score, that: &Score) -> bool {
 }
 
 fn priced(hardware: &Hardware, seconds: f64) -> Score {
-    let dollars = seconds / 3600.0 * f64::from(hardware.chip_count()) * hardware.chip().price;
-    Score { seconds, dollars, ..Score::default() }
+    Score { seconds, dollars: dollars(hardware, seconds), ..Score::default() }
 }

@@ -63,12 +63,8 @@ impl<'a> Reader<'a> {
         self.with(key, str::parse)
     }
 
-    /// A whole number from 1 to `limit`.
     pub fn count(&mut self, key: &str, limit: usize) -> Option<usize> {
-        self.with(key, |text| match parse_count(text).map_err(|error| error.to_string())? {
-            count if (1..=limit as u64).contains(&count) => Ok(count as usize),
-            _ => Err(format!("`{text}` is not from 1 to the limit of {limit}")),
-        })
+        self.with(key, |text| count_up_to(text, limit))
     }
 
     pub fn number(&mut self, key: &str, range: RangeInclusive<f64>) -> Option<f64> {
@@ -96,18 +92,8 @@ impl<'a> Reader<'a> {
         self.of_kind(|| Kind::Flag, flag)
     }
 
-    /// One of some names, in any letter case, with `-` or `_` between words.
     pub fn choice<T: Clone>(&mut self, key: &str, options: &[(&str, T)]) -> Option<T> {
-        let plain = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
-        let chosen = self.with(key, |text| {
-            match options.iter().find(|(name, _)| plain(name) == plain(text)) {
-                Some((_, value)) => Ok(value.clone()),
-                None => Err(format!(
-                    "`{text}` is unknown; {}",
-                    suggest(text, options.iter().map(|o| o.0))
-                )),
-            }
-        });
+        let chosen = self.with(key, |text| one_of(text, options));
         self.of_kind(|| Kind::Choice(options.iter().map(|it| it.0.to_owned()).collect()), chosen)
     }
 
@@ -250,4 +236,20 @@ impl<'a> Reader<'a> {
             _ => self.check(key, Err("takes one value, not a list or a table")),
         }
     }
+}
+
+/// A whole number from 1 to `limit`.
+pub(crate) fn count_up_to(text: &str, limit: usize) -> Result<usize, String> {
+    match parse_count(text).map_err(|error| error.to_string())? {
+        count if (1..=limit as u64).contains(&count) => Ok(count as usize),
+        _ => Err(format!("`{text}` is not from 1 to the limit of {limit}")),
+    }
+}
+
+/// One of some names, in any letter case, with `-` or `_` between words.
+pub(crate) fn one_of<T: Clone>(text: &str, options: &[(&str, T)]) -> Result<T, String> {
+    let plain = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
+    let found = options.iter().find(|(name, _)| plain(name) == plain(text));
+    let fix = || suggest(text, options.iter().map(|it| it.0));
+    found.map(|it| it.1.clone()).ok_or_else(|| format!("`{text}` is unknown; {}", fix()))
 }

@@ -1,8 +1,8 @@
 //! `[reliability]`: what failures, checkpoints and restarts leave of a training run's time.
 
-mod calendar;
 mod history;
 
+use chrono::{Days, NaiveDate};
 use itertools::Itertools;
 use tpusim_core::units::parse_count;
 use tpusim_core::{Bandwidth, Hardware};
@@ -10,12 +10,11 @@ use tpusim_interconnect::Topology;
 use tpusim_reports::text::seconds;
 use tpusim_reports::{Chart, Record, Series};
 
-use self::calendar::Date;
 use self::history::{History, Job};
 use crate::fleet::is_made_of_cubes;
+use crate::price::report_cost;
 use crate::random::Draws;
 use crate::training::Training;
-use crate::training::report_cost;
 use crate::{Machines, Problems, Reader};
 
 pub(crate) const DAY: f64 = 86_400.0;
@@ -49,7 +48,7 @@ pub(crate) struct Reliability {
     is_elastic: bool,
     /// The steps' own time, for a run with no count of tokens.
     duration: f64,
-    start: Option<Date>,
+    start: Option<NaiveDate>,
     runs: usize,
     seed: u64,
 }
@@ -83,7 +82,9 @@ impl Reliability {
             spares: reader.with("reliability.spares", parse_count).map(|count| count as usize),
             is_elastic: reader.flag("reliability.elastic").unwrap_or(false),
             duration: reader.positive_seconds("reliability.duration").unwrap_or(30.0 * DAY),
-            start: reader.get("reliability.start"),
+            start: reader.with("reliability.start", |text| {
+                text.parse().map_err(|_| format!("`{text}` is not a date, such as 2027-03-01"))
+            }),
             runs: reader.count("reliability.runs", 100_000).unwrap_or(200),
             seed: reader.with("reliability.seed", parse_count).unwrap_or(0),
         };
@@ -139,9 +140,11 @@ impl Reliability {
         for (name, days) in
             ["finish_date_p5", "finish_date", "finish_date_p95"].into_iter().zip(days)
         {
-            self.start
-                .iter()
-                .for_each(|start| record.set_metric(name, start.after(days).to_string()));
+            if let Some(date) =
+                self.start.and_then(|it| it.checked_add_days(Days::new(days as u64)))
+            {
+                record.set_metric(name, date.to_string());
+            }
         }
         record.set_metric("failures", mean(|it| it.failures as f64));
         record.set_metric("lost_work_fraction", mean(|it| it.lost) / elapsed);

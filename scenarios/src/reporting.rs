@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum};
 use tpusim_core::Hardware;
 use tpusim_reports::compare::{Comparison, Gates, Scope};
-use tpusim_reports::{Record, perfetto_trace, report, write_atomically, xspace};
+use tpusim_reports::{Record, perfetto_trace, report, xspace};
 
-use crate::{Origin, Problems};
+use crate::{Origin, Problems, is_same_file, write_file};
 
 #[derive(Args)]
 pub struct Compare {
@@ -133,14 +133,8 @@ impl Report {
                 return Err(refuse(format!("the name must end in {known}")));
             }
         };
-        let written = crate::uninterrupted(path, || write_atomically(path, &contents));
-        written.map_err(|error| refuse(error.to_string()))?;
-        Ok(String::new())
+        write_file(path, &contents).map(|()| String::new())
     }
-}
-
-pub fn is_same_file(one: &Path, other: &Path) -> bool {
-    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }
 
 fn read(path: &Path) -> Result<Record, Problems> {

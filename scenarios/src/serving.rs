@@ -19,9 +19,9 @@ use self::iterations::Iterations;
 use self::load::Load;
 use self::replica::Cache;
 use crate::Problems;
+use crate::compile::compile_model;
 use crate::hosts::Started;
-use crate::mesh::place;
-use crate::model::compile_model;
+use crate::placement::place;
 use crate::program::profile_program;
 
 #[derive(Clone)]
@@ -154,9 +154,7 @@ impl Serving {
 
 impl Served {
     pub fn dollars_a_million(&self, hardware: &Hardware) -> f64 {
-        let dollars =
-            f64::from(hardware.chip_count()) * hardware.chip().price * self.seconds / 3600.0;
-        dollars / self.output_tokens * 1e6
+        crate::price::dollars(hardware, self.seconds) / self.output_tokens * 1e6
     }
 
     fn mean_batch(&self) -> f64 {

@@ -1,4 +1,4 @@
-//! A CSV file with a header, read a row at a time, as spreadsheets and people write it.
+//! CSV files: read a row at a time as spreadsheets and people write them, and written for those.
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -183,4 +183,18 @@ impl<'a> Table<'a> {
             }
         }
     }
+}
+
+/// The rows must be equally long.
+pub(crate) fn to_csv(rows: impl Iterator<Item = Vec<String>>) -> String {
+    // A spreadsheet would run a cell that starts like a formula.
+    let inert = |cell: String| {
+        let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r']);
+        if is_formula && cell.parse::<f64>().is_err() { format!("'{cell}") } else { cell }
+    };
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    for row in rows {
+        writer.write_record(row.into_iter().map(inert)).expect("rows are equally long");
+    }
+    String::from_utf8(writer.into_inner().expect("memory takes any write")).expect("it is all text")
 }

@@ -11,10 +11,9 @@ use tpusim_models::{Model, Parallelism, Recipe};
 use tpusim_runtime::hosts::HostSettings;
 
 pub(crate) use self::read::REMATS;
-pub(crate) use self::report::report_cost;
 use crate::Problems;
-use crate::mesh::place;
-use crate::model::compile_model;
+use crate::compile::compile_model;
+use crate::placement::place;
 
 #[derive(Clone)]
 pub(crate) struct Training {

@@ -43,6 +43,11 @@ impl Placement {
         Self::new((0..count).map(DeviceId))
     }
 
+    /// A grid of devices from device 0, with the size and the stride of each axis, the fastest first.
+    pub fn strided(axes: impl IntoIterator<Item = (u32, u32)>) -> Self {
+        Self::new(strided(axes).into_iter().map(DeviceId))
+    }
+
     pub fn devices(&self) -> &[DeviceId] {
         &self.devices.value
     }
@@ -85,17 +90,22 @@ impl Groups {
             GroupsForm::Mesh { shape, axes } => (shape, axes),
         };
         let across = (0..shape.len()).filter(|axis| !axes.contains(axis));
-        let mut members = Vec::with_capacity(shape.iter().product::<u32>() as usize);
-        members.push(0);
-        for axis in across.chain(axes.iter().copied()).rev() {
-            let (inner, stride) = (members.len(), shape[axis + 1..].iter().product::<u32>());
-            for step in 1..shape[axis] {
-                members.extend_from_within(..inner);
-                members[step as usize * inner..].iter_mut().for_each(|m| *m += step * stride);
-            }
-        }
-        Cow::Owned(members)
+        let step = |axis: usize| (shape[axis], shape[axis + 1..].iter().product());
+        Cow::Owned(strided(across.chain(axes.iter().copied()).rev().map(step)))
     }
+}
+
+/// The numbers at the points of a grid whose axes have these sizes and strides, the fastest first.
+fn strided(axes: impl IntoIterator<Item = (u32, u32)>) -> Vec<u32> {
+    let mut numbers = vec![0];
+    for (size, stride) in axes {
+        let inner = numbers.len();
+        for step in 1..size {
+            numbers.extend_from_within(..inner);
+            numbers[step as usize * inner..].iter_mut().for_each(|it| *it += step * stride);
+        }
+    }
+    numbers
 }
 
 impl Pairs {

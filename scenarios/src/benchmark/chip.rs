@@ -1,7 +1,6 @@
 //! A matmul or a copy on one device, as a one-op program that is compiled like any other.
 
 use tpusim_compiler::{Target, compile};
-use tpusim_core::units::parse_count;
 use tpusim_core::{Bytes, Machine, Placement};
 use tpusim_ir::{Builder, DType, Dot, Module, Precision, TensorType};
 use tpusim_reports::Record;
@@ -45,24 +44,20 @@ const PRECISIONS: &[(&str, Precision)] =
     &[("default", Precision::Default), ("high", Precision::High), ("highest", Precision::Highest)];
 
 /// Keeps every array of a matmul addressable.
-const MAX_EXTENT: u64 = 1 << 26;
+const MAX_EXTENT: usize = 1 << 26;
 
 impl OneOp {
     pub(super) fn matmul(reader: &mut Reader) -> Option<Self> {
         let [m, k, n] = ["m", "k", "n"].map(|name| {
             let key = format!("benchmark.{name}");
             reader.require(&key, &format!("{name} = 4096"));
-            let extent =
-                |text: &str| parse_count(text).ok().filter(|it| (1..=MAX_EXTENT).contains(it));
-            reader.with(&key, |text| {
-                extent(text).ok_or(format!("`{text}` is not a count from 1 to {MAX_EXTENT}"))
-            })
+            reader.count(&key, MAX_EXTENT)
         });
         let dtype = reader.choice("benchmark.dtype", DTYPES).unwrap_or(DType::Bf16);
         let usual = if dtype.is_float() { dtype } else { DType::S32 };
         let result = reader.choice("benchmark.result_dtype", DTYPES).unwrap_or(usual);
         let precision = reader.choice("benchmark.precision", PRECISIONS).unwrap_or_default();
-        let [m, k, n] = [m?, k?, n?].map(|extent| extent as usize);
+        let [m, k, n] = [m?, k?, n?];
 
         let mut builder = Builder::new("matmul");
         let [lhs, rhs] =

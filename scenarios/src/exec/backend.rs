@@ -5,11 +5,12 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tpusim_core::Hardware;
-use tpusim_reports::{Record, write_atomically};
+use tpusim_reports::{Record, row};
 use tpusim_runtime::libtpu::{Chips, MEASURED, has_chips_on_the_bus};
 use tpusim_runtime::{Code, Error, Result};
 
-use crate::{Origin, Problems};
+use crate::table::to_csv;
+use crate::{Problems, write_file};
 
 /// Asks a process of its own what chips a library has: libtpu keeps them locked until its process
 /// ends, and may abort it.
@@ -38,28 +39,14 @@ pub(super) fn probe_here(library: &Path) -> Result<String, Problems> {
 
 /// Writes the times that libtpu took as a table that `sweep` and `calibrate` read.
 pub(super) fn write_measurements(record: &Record, path: &Path) -> Result<(), Problems> {
-    let problem = |error: &dyn std::fmt::Display| Problems::at(Origin::File(path.into()), error);
-    let mut table = csv::Writer::from_writer(Vec::new());
-    let mut rows = vec![
-        ["id", "timing", "predicted_seconds", "hardware.slice", "program.file", "measured.seconds"]
-            .map(str::to_owned),
-    ];
-    for program in record.observed.get(MEASURED).and_then(Value::as_array).into_iter().flatten() {
+    let header =
+        ["id", "timing", "predicted_seconds", "hardware.slice", "program.file", "measured.seconds"];
+    let row = |program: &Value| {
         let text = |key: &str| program[key].as_str().unwrap_or_default();
-        // A spreadsheet would take a name that starts with a sign for a formula.
-        let name = text("name").trim_start_matches(['=', '+', '-', '@', '\t', '\r']);
-        let [predicted, measured] =
-            ["predicted_seconds", "host_side_seconds"].map(|key| program[key].to_string());
-        rows.push([
-            name.to_owned(),
-            "host".to_owned(),
-            predicted,
-            record.hardware.slice.clone(),
-            text("file").to_owned(),
-            measured,
-        ]);
-    }
-    rows.iter().try_for_each(|row| table.write_record(row)).map_err(|error| problem(&error))?;
-    let bytes = table.into_inner().map_err(|error| problem(&error))?;
-    write_atomically(path, &bytes).map_err(|error| problem(&error))
+        let (predicted, measured) = (&program["predicted_seconds"], &program["host_side_seconds"]);
+        row![text("name"), "host", predicted, record.hardware.slice, text("file"), measured]
+    };
+    let programs = record.observed.get(MEASURED).and_then(Value::as_array).into_iter().flatten();
+    let rows = std::iter::once(header.map(str::to_owned).into()).chain(programs.map(row));
+    write_file(path, to_csv(rows).as_bytes())
 }

@@ -10,7 +10,8 @@ use super::Fleet;
 use super::jobs::{Job, MAX_JOBS};
 use super::pods::{Claim, Pods, overlap};
 use crate::Problems;
-use crate::random::{Draws, Durations};
+use crate::durations::Durations;
+use crate::random::Draws;
 
 #[derive(Default)]
 pub(super) struct Outcome {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use itertools::{Itertools, iproduct};
-use tpusim_core::units::parse_count;
-use tpusim_core::{Generation, Hardware, listed_slices, suggest};
+use tpusim_core::{Generation, Hardware, listed_slices};
 use tpusim_models::{Parallelism, Remat};
 use tpusim_reports::text::{bytes, seconds};
 
 use super::Score;
+use crate::reader::{count_up_to, one_of};
 use crate::training::REMATS;
 use crate::{Origin, Reader, Settings, Value, read_hardware};
 
@@ -40,7 +40,7 @@ pub(crate) struct Search {
 impl Search {
     pub fn read(reader: &mut Reader, settings: &Settings, base: Option<&Hardware>) -> Option<Self> {
         let names =
-            reader.list("search.axes", |name| named(name, &Parallelism::NAMES.map(|it| (it, it))));
+            reader.list("search.axes", |name| one_of(name, &Parallelism::NAMES.map(|it| (it, it))));
         let mut search = Self {
             hardware: Vec::new(),
             axes: Parallelism::NAMES.map(|axis| names.as_ref().is_none_or(|it| it.contains(&axis))),
@@ -60,7 +60,7 @@ impl Search {
             search.batches = counts(reader, "search.max_batch", 1 << 16);
             search.latencies = ["search.ttft", "search.tpot"].map(|key| reader.seconds(key));
         } else {
-            let remats = reader.list("search.remat", |name| named(name, &REMATS));
+            let remats = reader.list("search.remat", |name| one_of(name, &REMATS));
             search.remats = remats.unwrap_or(REMATS.map(|it| it.1).into());
             search.batches = counts(reader, "search.global_batch", 1 << 24);
             search.microbatches = counts(reader, "search.microbatches", 1 << 24);
@@ -101,18 +101,13 @@ impl Search {
     }
 }
 
-fn named<T: Copy>(name: &str, options: &[(&str, T)]) -> Result<T, String> {
-    let found = options.iter().find(|option| option.0.eq_ignore_ascii_case(name));
-    let fix = || format!("`{name}` is unknown; {}", suggest(name, options.iter().map(|it| it.0)));
-    found.map(|option| option.1).ok_or_else(fix)
-}
-
-fn counts(reader: &mut Reader, key: &str, limit: u64) -> Vec<usize> {
-    let count = |text: &str| match parse_count(text).map_err(|error| error.to_string())? {
-        count if (1..=limit).contains(&count) => Ok(count as usize),
-        _ => Err(format!("`{text}` is not from 1 to the limit of {limit}")),
-    };
-    reader.list(key, count).unwrap_or_default().into_iter().unique().collect()
+fn counts(reader: &mut Reader, key: &str, limit: usize) -> Vec<usize> {
+    reader
+        .list(key, |text| count_up_to(text, limit))
+        .unwrap_or_default()
+        .into_iter()
+        .unique()
+        .collect()
 }
 
 /// Each is read as `[hardware]` would be with that slice, so it has the same figures and calibration.
@@ -124,7 +119,7 @@ fn read_slices(
     let generations = Generation::ALL.iter().map(|&it| (it.name(), it)).collect_vec();
     let slice = |name: &str| name.parse::<Hardware>().map(|slice| slice.slice_name());
     let mut names = reader.list("search.slice", slice).unwrap_or_default();
-    let generations = reader.list("search.generation", |name| named(name, &generations));
+    let generations = reader.list("search.generation", |name| one_of(name, &generations));
     names.extend(generations.into_iter().flatten().flat_map(listed_slices));
     let mut slices = counts(reader, "search.slices", 1 << 16);
     let [least, most] =

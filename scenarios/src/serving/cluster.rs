@@ -9,7 +9,7 @@ use super::iterations::{Iterations, Part};
 use super::load::Request;
 use super::replica::{Cache, Replica, Sequence};
 use super::{Router, Serving};
-use crate::random::Durations;
+use crate::durations::Durations;
 
 /// What a simulation found.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use tpusim_models::Batch;
 
 use super::Serving;
 use crate::Problems;
-use crate::mesh::place;
+use crate::placement::place;
 
 /// Sizes are powers of two up to this one.
 const POWERS: usize = 26;

@@ -8,6 +8,7 @@ use tpusim_core::units::parse_count;
 
 use crate::problem::read_text;
 use crate::random::Draws;
+use crate::reader::count_up_to;
 use crate::table::Table;
 use crate::{Problems, Reader};
 
@@ -142,14 +143,14 @@ fn read_trace(path: &Path) -> Result<Load, Problems> {
     let mut table = Table::new(&text, path, MAX_REQUESTS, |name| name == "arrival")?;
     let [arrival, input, output] = table.required(["arrival", "input_tokens", "output_tokens"])?;
     let mut requests = table.parse_rows(|row| {
-        let tokens =
-            |column| match parse_count(&row.quantity(column)).map_err(|error| error.to_string())? {
-                count if (1..=MAX_TOKENS as u64).contains(&count) => Ok(count as u32),
-                count => Err(format!("{count} tokens are not from 1 to the limit of {MAX_TOKENS}")),
-            };
+        let tokens = |name: &str, column| {
+            let count = count_up_to(&row.quantity(column), MAX_TOKENS);
+            count.map(|it| it as u32).map_err(|error| format!("`{name}`: {error}"))
+        };
         let arrival =
             row.quantity(arrival).parse::<SimTime>().map_err(|error| error.to_string())?;
-        Ok(Request { arrival: arrival.seconds(), input: tokens(input)?, output: tokens(output)? })
+        let (input, output) = (tokens("input_tokens", input)?, tokens("output_tokens", output)?);
+        Ok(Request { arrival: arrival.seconds(), input, output })
     })?;
     requests.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
     let first = requests[0].arrival;

@@ -6,6 +6,7 @@ use tpusim_reports::Metrics;
 use tpusim_reports::text::{metric, percent, table};
 
 use super::Outcome;
+use crate::table::to_csv;
 
 impl Outcome {
     /// Predicted over measured, less one, for each metric that was measured.
@@ -123,19 +124,11 @@ impl SweepCsv {
     }
 
     pub fn finish(self) -> String {
-        // A spreadsheet would run a cell that starts like a formula.
-        let inert = |cell: String| match cell.starts_with(['=', '+', '-', '@'])
-            && cell.parse::<f64>().is_err()
-        {
-            true => format!("'{cell}"),
-            false => cell,
-        };
-        let (mut writer, width) = (csv::Writer::from_writer(Vec::new()), self.columns.len());
-        for mut row in std::iter::once(Vec::from_iter(self.columns)).chain(self.rows) {
+        let width = self.columns.len();
+        let rows = std::iter::once(Vec::from_iter(self.columns)).chain(self.rows);
+        to_csv(rows.map(|mut row| {
             row.resize(width, String::new());
-            writer.write_record(row.into_iter().map(inert)).expect("rows are equally long");
-        }
-        String::from_utf8(writer.into_inner().expect("memory takes any write"))
-            .expect("it is all text")
+            row
+        }))
     }
 }

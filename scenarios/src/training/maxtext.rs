@@ -2,9 +2,21 @@
 
 use tpusim_core::Hardware;
 use tpusim_ir::DType;
-use tpusim_models::{Attention, Parallelism, Remat};
+use tpusim_models::{Attention, CHECKPOINT_NAMES, Keep, Parallelism, Recipe, Remat};
 
 use super::Training;
+
+const DEFAULT_BLOCK: usize = 512;
+const BLOCK_FLAGS: [&str; 6] = [
+    "sa_block_q",
+    "sa_block_kv",
+    "sa_block_kv_compute",
+    "sa_block_q_dkv",
+    "sa_block_kv_dkv",
+    "sa_block_kv_dkv_compute",
+];
+/// What Google's recipes give kernels with large blocks.
+const MOST_SCOPED_VMEM: u64 = 96 << 20;
 
 impl Training {
     /// Everything but the model, the data and the run's name.
@@ -42,23 +54,11 @@ impl Training {
                 &recipe.microbatches,
             );
         }
-        let minimal = ["query_proj", "key_proj", "value_proj", "out_proj", "mlpwi_0", "mlpwi_1"];
-        let saved = minimal.iter().filter(|_| recipe.remat == Remat::Minimal).chain(&recipe.save);
-        let saved: indexmap::IndexSet<_> =
-            saved.filter(|name| !recipe.offload.contains(name)).collect();
-        match recipe.remat {
-            Remat::None => flag("remat_policy", &"none"),
-            _ if saved.is_empty() && recipe.offload.is_empty() => flag("remat_policy", &"full"),
-            _ => {
-                flag("remat_policy", &"custom");
-                saved.into_iter().for_each(|name| flag(name, &"device"));
-                recipe.offload.iter().for_each(|name| flag(name, &"offload"));
-            }
+        for (name, value) in
+            self.remat_flags().into_iter().chain(attention_flags(&recipe, hardware))
+        {
+            flag(name, &value);
         }
-        flag(
-            "attention",
-            &if recipe.attention == Attention::Flash { "flash" } else { "dot_product" },
-        );
         for (name, dtype) in
             [("weight_dtype", recipe.weight_dtype), ("mu_dtype", recipe.moment_dtype)]
         {
@@ -79,4 +79,44 @@ impl Training {
         }
         flags
     }
+
+    /// MaxText has names of its own for the tensors of experts and of latent attention.
+    fn remat_flags(&self) -> Vec<(&'static str, String)> {
+        let recipe = &self.recipe;
+        let is_in_model = |name: &str, tensors: &[&str]| match name {
+            _ if name.starts_with("moe_") => self.model.has_experts(),
+            _ if name.starts_with("mla_") || name.contains("_wa_") => self.model.kv_rank > 0,
+            _ => tensors == [name],
+        };
+        let kept = CHECKPOINT_NAMES.iter().filter(|it| is_in_model(it.0, it.1)).filter_map(
+            |&(name, tensors)| match recipe.keeps(tensors[0])? {
+                Keep::OnHost => Some((name, "offload")),
+                Keep::InHbm => (name != "decoder_layer_input").then_some((name, "device")),
+            },
+        );
+        let mut flags: Vec<_> = kept.filter(|_| recipe.remat != Remat::None).collect();
+        let policy = match recipe.remat {
+            Remat::None => "none",
+            _ if flags.is_empty() => "full",
+            _ => "custom",
+        };
+        flags.insert(0, ("remat_policy", policy));
+        flags.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
+    }
+}
+
+fn attention_flags(recipe: &Recipe, hardware: &Hardware) -> Vec<(&'static str, String)> {
+    if recipe.attention != Attention::Flash {
+        return vec![("attention", "dot_product".into())];
+    }
+    let mut flags = vec![("attention", "flash".into()), ("sa_use_fused_bwd_kernel", "true".into())];
+    let block = recipe.attention_block;
+    if block != DEFAULT_BLOCK {
+        flags.extend(BLOCK_FLAGS.map(|name| (name, block.to_string())));
+    }
+    if block > DEFAULT_BLOCK {
+        let kib = hardware.chip().vmem_per_core.0.min(MOST_SCOPED_VMEM) / 1024;
+        flags.push(("compile_xla_flags", format!("--xla_tpu_scoped_vmem_limit_kib={kib}")));
+    }
+    flags
 }

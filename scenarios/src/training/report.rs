@@ -9,6 +9,7 @@ use tpusim_reports::{Op, Record};
 use super::{Step, Training, wait_for_slowest};
 use crate::Problems;
 use crate::hosts::Started;
+use crate::price::report_cost;
 use crate::program::profile_program;
 
 const HOLDINGS: [(&str, Holding); 5] = [
@@ -75,15 +76,6 @@ impl Training {
             }
         }
     }
-}
-
-/// What keeping the hardware for `seconds` comes to.
-pub(crate) fn report_cost(hardware: &Hardware, seconds: f64, record: &mut Record) {
-    let chip_hours = f64::from(hardware.chip_count()) * seconds / 3600.0;
-    record.set_metric("days", seconds / 86_400.0);
-    record.set_metric("chip_hours", chip_hours);
-    record.set_metric("cost_usd", chip_hours * hardware.chip().price);
-    record.set_metric("energy_kwh", chip_hours * hardware.chip().power_watts / 1000.0);
 }
 
 fn report_memory(step: &Step, hardware: &Hardware, record: &mut Record) {

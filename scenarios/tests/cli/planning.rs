@@ -20,6 +20,25 @@ fn a_pruned_search_finds_what_an_exhaustive_one_does() {
 }
 
 #[test]
+fn maxtext_flags_say_what_was_timed() {
+    let flags = |keys: &str| {
+        let search = "--set search={remat='minimal'} --set hardware.slice=v6e-256 --set training.global_batch=256";
+        let plan =
+            tpusim(&format!("plan $CRATE/examples/train-llama.toml {search} {keys} --json"), &[]);
+        plan.json()[0]["best"]["maxtext_flags"].as_str().unwrap().to_owned()
+    };
+    let dense = flags("");
+    for flag in [" query_proj=offload ", " mlpwi_0=device ", " sa_block_kv=2048 ", "_kib=98304 "] {
+        assert!(dense.contains(flag), "{flag} is not in {dense}");
+    }
+    let experts = flags(
+        "--set model.experts=2 --set model.experts_per_token=1 --set training.attention_block=512",
+    );
+    assert!(experts.contains(" moe_mlpwi_0=device ") && !dense.contains("moe_"), "{experts}");
+    assert!(!experts.contains("sa_block"), "{experts}");
+}
+
+#[test]
 fn the_winner_is_a_scenario_that_runs() {
     let plan = tpusim("plan $CRATE/examples/train-llama.toml --set search={} --json", &[])
         .json()

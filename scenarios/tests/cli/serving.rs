@@ -81,7 +81,7 @@ fn a_bad_trace_names_its_lines() {
         &[("t.csv", trace)],
     );
     output.assert_refused("t.csv:3: `soon` is not a time");
-    output.assert_refused("t.csv:4: 0 tokens");
+    output.assert_refused("t.csv:4: `input_tokens`: `0` is not from 1");
 }
 
 #[test]

@@ -198,8 +198,7 @@ fn describe(arguments: Describe) -> Result<ExitCode, Problems> {
         let hardware = hardware.expect("missing hardware is a problem");
         let startup = || Startup::new(&hardware, hosts.clone(), &fault);
         if let Some(path) = topology_proto {
-            let written = tpusim_reports::write_atomically(&path, &startup()?.topology_proto()?);
-            written.map_err(|error| Problems::at(Origin::File(path.into()), error))?;
+            tpusim::write_file(&path, &startup()?.topology_proto()?)?;
         }
         if boot { startup()?.describe()? } else { tpusim::describe_slice(&hardware) }
     };

@@ -13,8 +13,7 @@ pub fn write_output(text: &str, path: &Path, inputs: &[PathBuf]) -> Result<(), P
             "this would overwrite the input file",
         ));
     }
-    let written = tpusim_reports::write_atomically(path, text.as_bytes());
-    written.map_err(|error| Problems::at(Origin::File(path.into()), error))
+    tpusim::write_file(path, text.as_bytes())
 }
 
 /// Writes a record, but never over the file that it was made from.

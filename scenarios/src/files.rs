@@ -1,4 +1,4 @@
-//! Keeps Ctrl-C from ending the command in the middle of a file, which would leave its draft.
+//! Writes output files whole: Ctrl-C in the middle of one would leave its draft.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -6,6 +6,8 @@ use std::sync::{Arc, LazyLock};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
+
+use crate::{Origin, Problems};
 
 /// Whether a signal may end the process at once, and the last signal that came.
 static STATE: LazyLock<(Arc<AtomicBool>, Arc<AtomicUsize>)> = LazyLock::new(|| {
@@ -17,6 +19,11 @@ static STATE: LazyLock<(Arc<AtomicBool>, Arc<AtomicUsize>)> = LazyLock::new(|| {
     }
     (may_end, received)
 });
+
+pub fn write_file(path: &Path, contents: &[u8]) -> Result<(), Problems> {
+    let written = uninterrupted(path, || tpusim_reports::write_atomically(path, contents));
+    written.map_err(|error| Problems::at(Origin::File(path.into()), error))
+}
 
 /// Runs `write`, which makes the file at `path`, and only then obeys a signal that came meanwhile.
 /// A pipe or a device has no draft, and may wait for ever.
@@ -32,4 +39,8 @@ pub fn uninterrupted<T>(path: &Path, write: impl FnOnce() -> T) -> T {
         low_level::emulate_default_handler(signal as i32).expect("these signals end a process");
     }
     written
+}
+
+pub fn is_same_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }
