@@ -1,4 +1,4 @@
-"""The ways in other than `exec`: reports, pytest, Python and Rust, at a usual size and ten times it."""
+"""The ways in other than `exec`: files, reports, pytest, Python and Rust, each at two sizes."""
 
 import json
 import subprocess
@@ -7,17 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 
-from timing import CPU, PAIRS, Benchmark, Row, cpu_seconds
+from timing import CPU, Benchmark, Row, typical
 
 HERE = Path(__file__).parent
 STACK = HERE / "layer_stack.py"
 CPU_DEVICES = ["env", "JAX_PLATFORMS=cpu", "JAX_NUM_CPU_DEVICES=8"]
-
-
-def typical(*command: str | Path) -> float:
-    return median(cpu_seconds([str(word) for word in command])[0] for _ in range(PAIRS))
 
 
 def reports(layers: int) -> Iterator[Row]:
@@ -30,6 +25,13 @@ def reports(layers: int) -> Iterator[Row]:
         for kind, name in [("HTML", "report.html"), ("Perfetto", "trace.json")]:
             seconds = typical("tpusim", "report", head, "-o", Path(folder, name))
             yield Row(f"{kind}, CPU time", seconds)
+
+
+def program_file(layers: int) -> Iterator[Row]:
+    with tempfile.NamedTemporaryFile(suffix=".mlir") as file:
+        command = [*CPU_DEVICES, sys.executable, str(STACK), "text", str(layers), "1024"]
+        subprocess.check_call(command, stdout=file)
+        yield Row("CPU time", typical("tpusim", "run", file.name, "--slice=v5e-8"))
 
 
 def estimate(layers: int) -> Iterator[Row]:
@@ -58,6 +60,7 @@ def rust() -> Iterator[Row]:
 
 BENCHMARKS: dict[str, Benchmark] = {
     **{f"reports: {layers} layers": partial(reports, layers) for layers in [30, 300]},
+    **{f"StableHLO file: {layers} layers": partial(program_file, layers) for layers in [30, 300]},
     **{f"Python: estimate {layers} layers": partial(estimate, layers) for layers in [30, 300]},
     **{f"pytest: {count} tests": partial(tests, count) for count in [10, 100]},
     "Rust": rust,

@@ -1,9 +1,9 @@
 """The gradient of a stack of sharded layers, for `interface_rows.py`.
 
-    layer_stack.py record|estimate|compile LAYERS WIDTH
+    layer_stack.py record|text|estimate|compile LAYERS WIDTH
 
-prints its run record, or the CPU time of estimating or of compiling it. Under pytest, it is `TESTS`
-tests, each with a shape of its own.
+prints its run record, its StableHLO, or the CPU time of estimating or of compiling it. Under pytest,
+it is `TESTS` tests, each with a shape of its own.
 """
 
 import json
@@ -39,9 +39,11 @@ def test_gradient(size: int) -> None:
 
 
 def main(way: str, layers: int, width: int) -> None:
-    if way != "compile":
+    if way in ["record", "estimate"]:
         tpusim.use("v5e-8")
     layer = jax.ShapeDtypeStruct((width, width), jnp.float32, sharding=by_rows())
+    if way == "text":
+        return print(gradient.lower([layer] * layers, layer).as_text())
     start = time.process_time()
     if way == "compile":
         gradient.lower([layer] * layers, layer).compile().cost_analysis()

@@ -7,16 +7,15 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 
-from timing import Benchmark, Row, cpu_seconds
+from timing import SCENARIOS, Benchmark, Row, cpu_seconds, typical
 
 # Debian's python3-simgrid is built for the system's Python.
 SIMGRID = ["/usr/bin/python3", str(Path(__file__).with_name("simgrid_flows.py"))]
 SIDE, BANDWIDTH = 16, 90e9
 
 
-def flows(count: int) -> Iterator[Row]:
+def flows(count: int, *, has_peer: bool) -> Iterator[Row]:
     """Flows of random sizes, less than half-way round each axis so that their routes are unique."""
     draw = random.Random(0)
     rows = ["source,destination,bytes"]
@@ -33,6 +32,9 @@ def flows(count: int) -> Iterator[Row]:
             "benchmark = { op = 'flows', flows = 'flows.csv' }"
         )
         ours, record = cpu_seconds(["tpusim", "run", str(scenario), "--json"])
+        if not has_peer:
+            yield Row("CPU time", ours)
+            return
         peer = json.loads(subprocess.check_output([*SIMGRID, table, str(SIDE), str(BANDWIDTH)]))
     pairs = zip(json.loads(record)["flow_finish_seconds"], peer["finishes"], strict=True)
     if any(abs(a / b - 1) > 1e-3 for a, b in pairs):
@@ -41,13 +43,14 @@ def flows(count: int) -> Iterator[Row]:
 
 
 def all_reduce() -> Iterator[Row]:
-    example = Path(__file__).parents[3] / "scenarios/examples/dead-link.toml"
+    example = SCENARIOS / "examples/dead-link.toml"
     for measure, options in [("healthy", ["--set", "faults="]), ("one link dead", [])]:
-        runs = (cpu_seconds(["tpusim", "run", str(example), *options])[0] for _ in range(11))
-        yield Row(f"CPU time, {measure}", median(runs))
+        yield Row(f"CPU time, {measure}", typical("tpusim", "run", example, *options, runs=11))
 
 
 BENCHMARKS: dict[str, Benchmark] = {
-    "network: 2,000 flows, 4,096 chips": partial(flows, 2000),
+    "network: 2,000 flows, 4,096 chips": partial(flows, 2000, has_peer=True),
+    # SimGrid would take many minutes.
+    "network: 20,000 flows, 4,096 chips": partial(flows, 20_000, has_peer=False),
     "network: all-reduce, 4,096 chips": all_reduce,
 }

@@ -3,11 +3,10 @@
 import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
-from timing import Benchmark, Row, run_json
+from timing import PROGRAMS, Benchmark, Row, run_json
 
-PROGRAM = Path(__file__).parents[1] / "tests/programs/flash_attention.py"
+PROGRAM = PROGRAMS / "flash_attention.py"
 
 
 def flash_attention(*flags: str) -> Iterator[Row]:
@@ -20,5 +19,8 @@ def flash_attention(*flags: str) -> Iterator[Row]:
 
 BENCHMARKS: dict[str, Benchmark] = {
     "Pallas flash attention": flash_attention,
+    "Pallas flash attention, 40 heads": partial(
+        flash_attention, "--shape", "1", "40", "1024", "128"
+    ),
     "Pallas flash attention, gradients": partial(flash_attention, "--grad"),
 }

@@ -1,14 +1,14 @@
-"""Training, serving, search and fleets, as whole processes. The peer needs `pip install genz-llm`."""
+"""Scenarios, searches and sweeps, as whole processes. The peer needs `pip install genz-llm`."""
 
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from statistics import median
+from functools import partial
 
-from timing import Benchmark, Row, cpu_seconds
+from timing import SCENARIOS, Benchmark, Row, cpu_seconds, typical
 
-EXAMPLES = Path(__file__).parents[3] / "scenarios/examples"
+EXAMPLES = SCENARIOS / "examples"
 GENZ = """
 import time
 from GenZ import prefill_moddeling
@@ -31,37 +31,49 @@ def command(name: str, example: str, *keys: str) -> list[str]:
     return ["tpusim", name, str(EXAMPLES / example), "--json", *(f"--set={key}" for key in keys)]
 
 
-def typical(arguments: list[str], runs: int = 5) -> float:
-    return median(cpu_seconds(arguments)[0] for _ in range(runs))
-
-
 def one_estimate() -> Iterator[Row]:
     whole, printed = cpu_seconds([sys.executable, "-c", GENZ])
     for measure, keys in [("8 chips", []), ("8,192 chips", LARGEST)]:
-        ours = typical(command("run", "train-llama.toml", *keys), runs=21)
+        ours = typical(*command("run", "train-llama.toml", *keys), runs=21)
         yield Row(f"CPU time, {measure}", ours, "GenZ, one estimate", float(printed.split()[-1]))
         yield Row(f"CPU time, {measure}", ours, "GenZ, with its import", whole)
 
 
 def search() -> Iterator[Row]:
-    for model in ["llama3.1-70b", "deepseek3-671b"]:
-        keys = ["search.exhaustive=true", "search.deadline=", f"model.name={model}"]
+    batches = f"search.global_batch={[2048 * times for times in range(1, 11)]}"
+    for model, more in [("llama3.1-70b", []), ("llama3.1-70b", [batches]), ("deepseek3-671b", [])]:
+        keys = ["search.exhaustive=true", "search.deadline=", f"model.name={model}", *more]
         seconds, printed = cpu_seconds(command("plan", "plan-training.toml", *keys))
-        yield Row(f"CPU time a candidate, {model}", seconds / json.loads(printed)["evaluated"])
+        count = json.loads(printed)["evaluated"]
+        yield Row(f"CPU time for one of {count:,} candidates, {model}", seconds / count)
 
 
-def serving() -> Iterator[Row]:
-    yield Row("CPU time", typical(command("run", "serve-bursts.toml", "serving.requests=1e6"), 3))
+def growing(example: str, key: str, *sizes: object) -> Iterator[Row]:
+    for size in sizes:
+        yield Row(f"CPU time, {key} = {size}", typical(*command("run", example, f"{key}={size}")))
 
 
-def pod() -> Iterator[Row]:
-    yield Row("CPU time, a fleet", typical(command("run", "fleet.toml")))
-    yield Row("CPU time, one job 200 times", typical(command("run", "reliability.toml")))
+def sweep() -> Iterator[Row]:
+    for rows in [1000, 10_000]:
+        grid = f"sweep.training.global_batch={[8 * times for times in range(1, rows + 1)]}"
+        yield Row(f"CPU time, {rows:,} rows", typical(*command("sweep", "train-llama.toml", grid)))
+
+
+def calibrate() -> Iterator[Row]:
+    header, *rows = (SCENARIOS / "measurements/chip.csv").read_text().splitlines(keepends=True)
+    for copies in [1, 10]:
+        with tempfile.NamedTemporaryFile("w", suffix=".csv") as table:
+            print(header, *rows * copies, sep="", file=table, flush=True)
+            seconds = typical("tpusim", "calibrate", table.name)
+        yield Row(f"CPU time, {len(rows) * copies:,} rows", seconds)
 
 
 BENCHMARKS: dict[str, Benchmark] = {
     "planning: one training step": one_estimate,
     "planning: search": search,
-    "planning: serving a million requests": serving,
-    "planning: 90 days of 9,216 chips": pod,
+    "planning: serving": partial(growing, "serve-bursts.toml", "serving.requests", "1e5", "1e6"),
+    "planning: fleet": partial(growing, "fleet.toml", "fleet.duration", "90 days", "900 days"),
+    "planning: failures": partial(growing, "reliability.toml", "reliability.runs", 200, 2000),
+    "planning: sweep": sweep,
+    "planning: calibrate": calibrate,
 }

@@ -8,10 +8,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 CPU = "JAX on fake CPU devices"
 PAIRS = 3
+SCENARIOS = Path(__file__).parents[3] / "scenarios"
+PROGRAMS = Path(__file__).parents[1] / "tests/programs"
 
 
 @dataclass
@@ -39,6 +43,11 @@ def cpu_seconds(command: Sequence[str]) -> tuple[float, bytes]:
     before = used()
     output = subprocess.check_output(command)
     return used() - before, output
+
+
+def typical(*command: str | Path, runs: int = PAIRS) -> float:
+    """The median CPU time of a command."""
+    return median(cpu_seconds([str(word) for word in command])[0] for _ in range(runs))
 
 
 def on_both(slice: str, devices: int, script: Sequence[str]) -> tuple[list[Any], list[Any]]:
