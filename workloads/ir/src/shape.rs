@@ -46,7 +46,8 @@ pub(crate) fn result_dims(kind: &OpKind, operands: &[&TensorType]) -> Result<Opt
         OpKind::Gather(numbers) => gather(dims(0), dims(1), numbers)?,
         OpKind::Scatter(numbers) => {
             let inputs = operands.len() / 2;
-            scatter(dims(0), dims(inputs), dims(inputs + 1), numbers)?
+            let input = elementwise(&operands[..inputs], &[])?;
+            scatter(&input, dims(inputs), &elementwise(&operands[inputs + 1..], &[])?, numbers)?
         }
         OpKind::DotGeneral(numbers) => dot(dims(0), dims(1), numbers)?,
         OpKind::Convolution(numbers) => convolution(dims(0), dims(1), numbers)?,
@@ -81,6 +82,12 @@ pub(crate) fn pick(dims: &[usize], dimensions: &[usize]) -> Result<Dims> {
         dims.len()
     );
     Ok(dimensions.iter().map(|&dim| dims[dim]).collect())
+}
+
+/// The dimensions that are in neither list. The lists must be in range and share none.
+fn remaining(dims: &[usize], first: &[usize], second: &[usize]) -> Result<Dims> {
+    pick(dims, &first.iter().chain(second).copied().collect::<Dims>())?;
+    Ok(other_dimensions(dims.len(), first, second))
 }
 
 pub(crate) fn fits(inner: &[usize], outer: &[usize]) -> bool {
@@ -150,14 +157,18 @@ fn gather(operand: &[usize], indices: &[usize], numbers: &Gather) -> Result<Dims
     let Gather { offset_dims, collapsed_slice_dims, operand_batching_dims, slice_sizes, .. } =
         numbers;
     require!(fits(slice_sizes, operand), "(C21) slices {slice_sizes:?} are outside {operand:?}");
-    pick(operand, &numbers.start_index_map)?;
+    remaining(operand, &numbers.start_index_map, operand_batching_dims)?;
     require!(
         pick(operand, operand_batching_dims)?
             == pick(indices, &numbers.start_indices_batching_dims)?,
         "(C17) the batching dimensions differ in size"
     );
     let batch = index_batch(indices, numbers.index_vector_dim, &numbers.start_index_map)?;
-    let kept = other_dimensions(operand.len(), collapsed_slice_dims, operand_batching_dims);
+    let kept = remaining(operand, collapsed_slice_dims, operand_batching_dims)?;
+    require!(
+        collapsed_slice_dims.iter().chain(operand_batching_dims).all(|&dim| slice_sizes[dim] <= 1),
+        "(C9) slices {slice_sizes:?} are thicker than 1 in a dimension that the result lacks"
+    );
     require!(kept.len() == offset_dims.len(), "(C1) the operand's dimensions are not all used");
     let mut dims = Dims::from_elem(0, batch.len() + kept.len());
     pick(&dims, offset_dims)?;
@@ -173,14 +184,14 @@ fn scatter(
     numbers: &Scatter,
 ) -> Result<Dims> {
     let Scatter { update_window_dims, inserted_window_dims, input_batching_dims, .. } = numbers;
-    pick(input, &numbers.scatter_dims_to_operand_dims)?;
+    remaining(input, &numbers.scatter_dims_to_operand_dims, input_batching_dims)?;
     require!(
         pick(input, input_batching_dims)? == pick(indices, &numbers.scatter_indices_batching_dims)?,
         "(C18) the batching dimensions differ in size"
     );
     let batch =
         index_batch(indices, numbers.index_vector_dim, &numbers.scatter_dims_to_operand_dims)?;
-    let windowed = other_dimensions(input.len(), inserted_window_dims, input_batching_dims);
+    let windowed = remaining(input, inserted_window_dims, input_batching_dims)?;
     require!(
         fits(&pick(updates, update_window_dims)?, &pick(input, &windowed)?)
             && batch == pick(updates, &other_dimensions(updates.len(), update_window_dims, &[]))?,
@@ -196,8 +207,8 @@ fn dot(lhs: &[usize], rhs: &[usize], numbers: &Dot) -> Result<Dims> {
         pick(lhs, &numbers.lhs_contracting)? == pick(rhs, &numbers.rhs_contracting)?,
         "(C10) the contracted sizes of {lhs:?} and {rhs:?} differ"
     );
-    dims.extend(pick(lhs, &numbers.lhs_free(lhs.len()))?);
-    dims.extend(pick(rhs, &numbers.rhs_free(rhs.len()))?);
+    dims.extend(pick(lhs, &remaining(lhs, &numbers.lhs_batching, &numbers.lhs_contracting)?)?);
+    dims.extend(pick(rhs, &remaining(rhs, &numbers.rhs_batching, &numbers.rhs_contracting)?)?);
     Ok(dims)
 }
 
@@ -215,8 +226,15 @@ fn convolution(lhs: &[usize], rhs: &[usize], numbers: &Convolution) -> Result<Di
         feature_groups > 0
             && batch_groups > 0
             && kernel[0].checked_mul(feature_groups) == Some(input[1])
-            && input[0].is_multiple_of(batch_groups),
+            && input[0].is_multiple_of(batch_groups)
+            && kernel[1].is_multiple_of(feature_groups.max(batch_groups)),
         "(C14) the groups do not divide {lhs:?} and {rhs:?}"
+    );
+    require!(feature_groups.min(batch_groups) == 1, "(C23) it groups both batches and features");
+    require!(
+        numbers.window.iter().map(|window| window.size).eq(kernel[2..].iter().copied()),
+        "the window is not of the kernel's size, {:?}",
+        &kernel[2..]
     );
     let mut dims = Dims::from_elem(0, rank);
     ordered(&dims, numbers.output_batch, numbers.output_feature, &numbers.output_spatial)?;
@@ -234,4 +252,31 @@ fn windows(dims: &[usize], window: &[WindowDimension]) -> Result<Dims> {
         "strides and dilations must be positive"
     );
     Ok(izip!(window, dims).map(|(window, &extent)| window.positions(extent)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// HLO states a convolution's window apart from its kernel.
+    #[test]
+    fn a_window_has_its_kernels_size() {
+        let numbers = Convolution {
+            window: vec![WindowDimension::of_size(2)],
+            input_batch: 0,
+            input_feature: 1,
+            input_spatial: [2][..].into(),
+            kernel_input_feature: 0,
+            kernel_output_feature: 1,
+            kernel_spatial: [2][..].into(),
+            output_batch: 0,
+            output_feature: 1,
+            output_spatial: [2][..].into(),
+            feature_group_count: 1,
+            batch_group_count: 1,
+            precision: crate::Precision::Default,
+        };
+        assert_eq!(convolution(&[1, 3, 8], &[3, 5, 2], &numbers).unwrap()[..], [1, 5, 7]);
+        assert!(convolution(&[1, 3, 8], &[3, 5, 4], &numbers).is_err());
+    }
 }
