@@ -104,18 +104,36 @@ impl<'a> Lowering<'a> {
     /// Lowers a region's ops into the open block.
     fn inline(&mut self, region: RegionId, arguments: &[Slot]) -> Result<Slots> {
         let (module, source) = (self.module, self.graph.source);
-        self.bind(&module[region].parameters, arguments);
+        self.bind(&module[region].parameters, arguments)?;
         for &id in &module[region].ops {
             self.graph.source = Some(id);
-            let results = self.shared_op(id).map_err(|error| error.at(|| module.describe(id)))?;
-            self.bind(&module[id].results, &results);
+            self.shared_op(id)
+                .and_then(|results| self.bind(&module[id].results, &results))
+                .map_err(|error| error.at(|| module.describe(id)))?;
         }
         self.graph.source = source;
         Ok(self.lookup(&module[region].results))
     }
 
-    fn bind(&mut self, values: &[Value], slots: &[Slot]) {
-        values.iter().zip(slots).for_each(|(&value, &slot)| self.slots[value] = Some(slot));
+    /// Kernels trust their operands' types, so a slot must have the type of the value that it holds.
+    fn bind(&mut self, values: &[Value], slots: &[Slot]) -> Result<()> {
+        if values.len() != slots.len() {
+            return Err(Error::invalid(format!(
+                "it has {} results, not {}",
+                slots.len(),
+                values.len()
+            )));
+        }
+        for (&value, &slot) in values.iter().zip(slots) {
+            let (found, expected) = (&self.graph[slot], &self.module[value]);
+            if found != expected {
+                return Err(Error::invalid(format!(
+                    "a {found} arrives where a {expected} is expected"
+                )));
+            }
+            self.slots[value] = Some(slot);
+        }
+        Ok(())
     }
 
     fn lookup(&self, values: &[Value]) -> Slots {
@@ -192,7 +210,9 @@ impl<'a> Lowering<'a> {
             OpKind::Reduce { dimensions } => self.reduce(x, dimensions, region()),
             OpKind::ReduceWindow(window) => self.reduce_window(x, window, region()),
             OpKind::Scatter(numbers) => self.scatter(x, numbers, region()),
-            OpKind::Sort { dimension, .. } => self.sort(x, *dimension, region(), &types),
+            OpKind::Sort { dimension, .. } => {
+                self.sort(x, *dimension, region(), types[0].dims[*dimension])
+            }
             OpKind::RngBitGenerator(algorithm) => self.random_bits(x[0], *algorithm, &types),
             OpKind::AllReduce(groups) => {
                 op.operands.iter().map(|&x| self.all_reduce(x, groups, region())).collect()
@@ -206,15 +226,6 @@ impl<'a> Lowering<'a> {
                 .collect(),
             _ => Ok(smallvec![self.single_result(op, x, types[0].clone())?]),
         }
-        .and_then(|results: Slots| {
-            match results.iter().zip(&types).find(|(slot, ty)| self.graph[**slot] != **ty) {
-                Some((&slot, ty)) => Err(Error::invalid(format!(
-                    "its operands give a {}, not a {ty}",
-                    self.graph[slot]
-                ))),
-                None => Ok(results),
-            }
-        })
     }
 
     fn single_result(&mut self, op: &'a Op, x: &[Slot], ty: TensorType) -> Result<Slot> {
@@ -285,6 +296,11 @@ impl<'a> Lowering<'a> {
             }
             Literal::Dense(bytes) if self.graph.options.keeps(&ty) => {
                 self.graph.constant(Tensor::from_elements(ty.dtype, &ty.dims, bytes)?)
+            }
+            Literal::Elided if !self.graph.options.shapes_only && ty.element_count() > 0 => {
+                return Err(Error::invalid(format!(
+                    "the elements of this {ty} are elided. Pass --shapes-only to run without them"
+                )));
             }
             Literal::Dense(_) | Literal::Elided => self.graph.unknown(ty),
         })

@@ -25,7 +25,7 @@ impl Lowering<'_> {
                 .and_then(Attribute::as_dictionary)
                 .and_then(|config| config.get(name))
         };
-        let results = match (call.target.as_str(), x, types) {
+        Ok(match (call.target.as_str(), x, types) {
             // `InspectSharding` also asks for a call into JAX, which a TPU plugin has no way to make.
             (target, _, _) if ANNOTATIONS.contains(&target) && target != "InspectSharding" => {
                 x.into()
@@ -36,21 +36,15 @@ impl Lowering<'_> {
             ("AllocateBuffer" | "CreateBuffer", [], _) => {
                 types.iter().map(|ty| self.graph.splat(ty.clone(), 0)).collect()
             }
-            ("ApproxTopK", _, [first, ..])
-                if op.regions.len() == 1 && x.len() == 2 * types.len() =>
-            {
+            ("ApproxTopK", _, [first, ..]) => {
+                let rank = first.rank().min(self.graph[x[0]].rank());
                 let dimension = config("reduction_dim")
-                    .and_then(Attribute::as_integer)
-                    .map(|dim| dim as usize)
-                    .filter(|&dim| dim < first.rank());
-                self.sort(
-                    &x[..types.len()],
-                    dimension.ok_or_else(|| {
+                    .and_then(|dim| usize::try_from(dim.as_integer()?).ok())
+                    .filter(|&dim| dim < rank)
+                    .ok_or_else(|| {
                         Error::invalid("its reduction_dim is missing or out of range")
-                    })?,
-                    op.regions[0],
-                    types,
-                )?
+                    })?;
+                self.sort(&x[..types.len()], dimension, op.regions[0], first.dims[dimension])?
             }
             ("Qr", &[a], [_, _]) => self.qr(a, types)?,
             ("ProductOfElementaryHouseholderReflectors", &[a, taus], [_]) => {
@@ -76,11 +70,7 @@ impl Lowering<'_> {
                     "the custom call `{target}` is not supported"
                 )));
             }
-        };
-        if !results.iter().map(|&slot| &self.graph[slot]).eq(types) {
-            return Err(Error::invalid("its results' types do not follow from its operands'"));
-        }
-        Ok(results)
+        })
     }
 
     fn pallas_kernel(
@@ -120,10 +110,14 @@ impl Lowering<'_> {
             ("chlo.erf", &[x], [ty]) if ty.dtype.is_float() && self.graph[x] == *ty => {
                 Some(smallvec![self.graph.element(Element::Erf, &[x], ty.dtype)?])
             }
-            ("chlo.top_k", &[x], [values, _])
-                if values.rank() > 0 && !values.dtype.is_complex() =>
+            ("chlo.top_k", &[x], [values, places])
+                if values.rank() > 0
+                    && values.rank() == self.graph[x].rank()
+                    && !self.graph[x].dtype.is_complex() =>
             {
-                Some(self.top_k(x, types)?)
+                let mut results = self.top_k(x, values.dims[values.rank() - 1])?;
+                results[1] = self.graph.convert(results[1], places.dtype)?;
+                Some(results)
             }
             ("chlo.ragged_dot", &[lhs, rhs, sizes], [ty]) => self
                 .ragged_dot([lhs, rhs, sizes], &composite.attributes, ty)?
@@ -133,8 +127,8 @@ impl Lowering<'_> {
         own.map_or_else(|| self.inline(op.regions[0], x), Ok)
     }
 
-    fn top_k(&mut self, x: Slot, types: &[TensorType]) -> Result<Slots> {
-        let (ty, last) = (self.graph[x].clone(), types[0].rank() - 1);
+    fn top_k(&mut self, x: Slot, k: usize) -> Result<Slots> {
+        let (ty, last) = (self.graph[x].clone(), self.graph[x].rank() - 1);
         let places = self.graph.iota(ty.with_dtype(DType::S32), last)?;
         let block = self.scalar_block(&[ty.with_dims(&[])], |this, value| {
             Ok(smallvec![this.graph.convert(value[0], class(ty.dtype))?])
@@ -142,7 +136,7 @@ impl Lowering<'_> {
         Ok(self.sort_by(
             &[x, places],
             last,
-            types,
+            k,
             block,
             Some(vec![Order { descending: true, total: true }]),
         ))

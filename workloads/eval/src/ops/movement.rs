@@ -146,7 +146,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn bitcast(&mut self, x: Slot, ty: TensorType) -> Result<Slot> {
-        let (from, to, shape) = (self.graph[x].dtype, ty.dtype, ty.dims.clone());
+        let (from, to) = (self.graph[x].dtype, ty.dtype);
+        let ty = if from.bits() == to.bits() { self.graph[x].with_dtype(to) } else { ty };
+        let shape = ty.dims.clone();
         if from.bits() == to.bits() && class(from) == from && class(to) == to {
             return self.graph.element(Element::Bitcast, &[x], to);
         }

@@ -64,6 +64,18 @@ impl Lowering<'_> {
             self.graph.transpose(operands[1], &rhs_order),
             operands[2],
         ];
+        let [lhs, rhs, sizes] = inputs.map(|input| &self.graph[input]);
+        let (depth, rows, groups) = (lhs.dims[0], lhs.dims[1], sizes.dims[0]);
+        let fits = match rhs.dims[..] {
+            [own_groups, own_depth, columns] => {
+                [own_groups, own_depth] == [groups, depth] && ty.dims[..] == [rows, columns]
+            }
+            [own_depth, columns] => own_depth == depth && ty.dims[..] == [groups, rows, columns],
+            _ => false,
+        };
+        if !fits || !sizes.dtype.is_integer() {
+            return Ok(None);
+        }
         let dims = ty.dims.clone();
         let sums = self.graph.kernel(&inputs, ty.with_dtype(DType::F32), move |call| {
             let lanes = common_lanes(call.operands.iter());

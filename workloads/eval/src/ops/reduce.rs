@@ -80,8 +80,8 @@ impl Lowering<'_> {
         };
         let (dtype, bound) = (graph[values].dtype, *bound);
         if *along != dimension
-            || graph[values].dims[dimension] as u128
-                >= 1 << (graph[indices].dtype.bits().min(32) - 1)
+            || !(1..1 << (graph[indices].dtype.bits().min(32) - 1))
+                .contains(&graph[values].dims[dimension])
         {
             return None;
         }

@@ -3,7 +3,7 @@
 //! JAX's comparators compute keys from each side alike and compare them in turn. Those keys are
 //! computed once for each element and sorted as integers; only other comparators are interpreted.
 
-use tpusim_ir::{BinaryOp, Comparison, DType, Dims, Module, OpKind, RegionId, TensorType, Value};
+use tpusim_ir::{BinaryOp, Comparison, DType, Dims, Module, OpKind, RegionId, Value};
 
 use super::Lowering;
 use super::gather::take_windows;
@@ -24,18 +24,18 @@ pub(super) struct Order {
 }
 
 impl Lowering<'_> {
-    /// Keeps as many elements along `dimension` as the results have.
+    /// Keeps the first `keep` elements along `dimension`. The inputs have one shape.
     pub(super) fn sort(
         &mut self,
         inputs: &[Slot],
         dimension: usize,
         region: RegionId,
-        types: &[TensorType],
+        keep: usize,
     ) -> Result<Slots> {
         let module = self.module;
         let Some(keys) = keys(module, region, module[region].results[0]) else {
             let block = self.region_block(region)?;
-            return Ok(self.sort_by(inputs, dimension, types, block, None));
+            return Ok(self.sort_by(inputs, dimension, keep, block, None));
         };
         let block =
             self.scalar_block(&self.types(&module[region].parameters), |this, parameters| {
@@ -49,7 +49,7 @@ impl Lowering<'_> {
         Ok(self.sort_by(
             inputs,
             dimension,
-            types,
+            keep,
             block,
             Some(keys.iter().map(|key| key.1).collect()),
         ))
@@ -60,18 +60,17 @@ impl Lowering<'_> {
         &mut self,
         inputs: &[Slot],
         dimension: usize,
-        types: &[TensorType],
+        keep: usize,
         block: Block,
         orders: Option<Vec<Order>>,
     ) -> Slots {
-        let order: Dims =
-            (0..types[0].rank()).filter(|&dim| dim != dimension).chain([dimension]).collect();
+        let rank = self.graph[inputs[0]].rank();
+        let order: Dims = (0..rank).filter(|&dim| dim != dimension).chain([dimension]).collect();
         let rows: Slots = inputs.iter().map(|&input| self.graph.transpose(input, &order)).collect();
-        let dims: Dims = order.iter().map(|&dim| types[0].dims[dim]).collect();
-        let (types, keep) = (
-            types.iter().map(|ty| ty.with_dims(&dims)).collect::<Vec<_>>(),
-            types[0].dims[dimension],
-        );
+        let mut dims = self.graph[rows[0]].dims.clone();
+        let keep = keep.min(dims[rank - 1]);
+        dims[rank - 1] = keep;
+        let types: Vec<_> = rows.iter().map(|&row| self.graph[row].with_dims(&dims)).collect();
         let sorted = self.graph.batched(&rows, &types, vec![block], move |call, _| {
             let rows = std::mem::take(call.operands);
             let mut dims = rows[0].layout.dims.clone();

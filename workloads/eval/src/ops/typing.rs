@@ -1,5 +1,6 @@
 //! The element types that kernels rely on. The IR's verifier checks shapes only.
 
+use itertools::Itertools;
 use tpusim_ir::{BinaryOp, DType, Module, Op, OpKind, UnaryOp, Value};
 
 use crate::error::{Error, Result};
@@ -18,7 +19,7 @@ pub(super) fn check(module: &Module, op: &Op) -> Result<()> {
     };
     let indices = |values: &[Value]| values.iter().all(|&value| scalar(value, DType::is_integer));
     let region = |index: usize| &module[op.regions[index]];
-    let decides = |index: usize| scalar(region(index).results[0], |dtype| dtype == DType::Pred);
+    let decides = |index: usize| matches!(region(index).results[..], [flag] if scalar(flag, |dtype| dtype == DType::Pred));
     let takes = |index: usize, copies: usize, values: &[Value]| {
         let given = values
             .iter()
@@ -49,7 +50,18 @@ pub(super) fn check(module: &Module, op: &Op) -> Result<()> {
             x[x.len() / 2..].iter().all(|&value| module[value].rank() == 0) && combines(0)
         }
         OpKind::AllReduce(_) | OpKind::ReduceScatter { .. } => combines(0),
-        OpKind::SelectAndScatter(_) => takes(0, 2, &x[..1]) && decides(0) && combines(1),
+        OpKind::SelectAndScatter(_) => {
+            module[x[2]].rank() == 0 && takes(0, 2, &x[..1]) && decides(0) && combines(1)
+        }
+        OpKind::Rng(_) => x.iter().all(|&value| module[value].rank() == 0),
+        OpKind::CustomCall(ref call) if call.target == "ApproxTopK" => {
+            let inputs = &x[..x.len() / 2];
+            inputs.len() == op.results.len()
+                && inputs.iter().map(|&input| &module[input].dims).all_equal()
+                && op.regions.len() == 1
+                && takes(0, 2, inputs)
+                && decides(0)
+        }
         OpKind::Sort { .. } => takes(0, 2, x) && decides(0),
         OpKind::Map => {
             takes(0, 1, x) && module[region(0).results[0]] == module[op.results[0]].with_dims(&[])
@@ -61,9 +73,8 @@ pub(super) fn check(module: &Module, op: &Op) -> Result<()> {
     if valid {
         return Ok(());
     }
-    let operands: Vec<_> = x.iter().map(|&value| module[value].to_string()).collect();
     Err(Error::invalid(format!(
         "the types of its operands ({}), regions and results do not agree",
-        operands.join(", ")
+        x.iter().map(|&value| &module[value]).format(", ")
     )))
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tpusim_ir::{BinaryOp, DType, Dims, OpId, TensorType};
 
 use super::{Block, Op, Role, Slot, Slots, Step, Use};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fused::{self, Element, Monoid, squeezed};
 use crate::options::Options;
 use crate::run::Call;
@@ -205,6 +205,14 @@ impl Graph {
         if ty.dims[dimension] == 1 || ty.element_count() == 0 {
             let zero = self.splat(ty.with_dtype(DType::U32), 0);
             return self.convert(zero, ty.dtype);
+        }
+        // Fusions count in 32 bits, which only integers that narrow cannot tell.
+        let wraps = ty.dtype.is_integer() && ty.dtype.bits() <= 32;
+        if ty.dims[dimension] > 1 << 32 && !wraps && self.options.keeps(&ty) {
+            return Err(Error::unimplemented(format!(
+                "an iota of {ty} counts more than {} elements. Pass --shapes-only to run without its values",
+                1u64 << 32
+            )));
         }
         Ok(self.leaf(Op::Iota(dimension), ty, Definition::Iota(dimension)))
     }

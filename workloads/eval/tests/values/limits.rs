@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use tpusim_eval::{ErrorKind, NoHost, Options, Shard, Trips};
 use tpusim_ir::{Builder, DType, OpKind, TensorType, UnaryOp};
 
-use crate::{elements, launch, parse, prepare, shard};
+use crate::{elements, evaluate, launch, parse, prepare, shard};
 
 /// Doubles four pebibytes while a condition holds.
 fn huge_loop(condition: &str) -> tpusim_ir::Module {
@@ -125,4 +125,34 @@ fn the_deepest_nesting_fits_a_small_stack() {
     let result = nest(&mut builder, x, tpusim_ir::MAX_NESTING);
     let outcome = launch(&prepare(builder.finish(&[result]), Options::default()).unwrap(), seven());
     assert_eq!(elements::<i32>(&outcome.unwrap().results[0][0]), [-7]);
+}
+
+#[test]
+fn a_composite_whose_operands_do_not_suit_its_kernel_runs_its_decomposition() {
+    // There are always three sizes, however many groups have weights.
+    let text = r#"func.func @main(%x: ROWS, %w: WEIGHTS, %sizes: SIZES) -> ROWS {
+      %r = stablehlo.composite "chlo.ragged_dot" %x, %w, %sizes {decomposition = @first, composite_attributes = {
+        ragged_dot_dimension_numbers = [NONE, NONE, dense<1> : ONE, dense<1> : ONE, dense<0> : ONE, dense<0> : ONE]
+      }} : (ROWS, WEIGHTS, SIZES) -> ROWS
+      return %r : ROWS
+    }
+    func.func private @first(%x: ROWS, %w: WEIGHTS, %sizes: SIZES) -> ROWS {
+      return %x : ROWS
+    }"#;
+    let run = |groups: usize| {
+        let text = text
+            .replace("ROWS", "tensor<3x1xf32>")
+            .replace("WEIGHTS", &format!("tensor<{groups}x1x1xf32>"))
+            .replace("SIZES", "tensor<3xi32>")
+            .replace("NONE", "dense<> : tensor<0xi64>")
+            .replace("ONE", "tensor<1xi64>");
+        let arguments = [
+            shard(DType::F32, &[3, 1], &[1f32, 2.0, 3.0]),
+            shard(DType::F32, &[groups, 1, 1], &vec![2f32; groups]),
+            shard(DType::S32, &[3], &[1; 3]),
+        ];
+        evaluate::<f32>(parse(&text), Options::default(), &arguments)
+    };
+    assert_eq!(run(3), [2.0, 4.0, 6.0]);
+    assert_eq!(run(1), [1.0, 2.0, 3.0]);
 }

@@ -4,6 +4,7 @@ mod devices;
 mod limits;
 mod loops;
 mod numerics;
+mod refused;
 mod support;
 mod twins;
 
