@@ -1,7 +1,7 @@
 //! Decides which arrays share memory, and copies those that cannot be overwritten in place.
 
-use itertools::izip;
-use tpusim_core::Work;
+use itertools::{Itertools, izip};
+use smallvec::{SmallVec, smallvec};
 use tpusim_ir::{Module, SecondaryMap};
 
 use crate::Placed;
@@ -32,6 +32,27 @@ pub(crate) fn match_donations(
         }
     }
     aliases
+}
+
+/// The warning for donations that `aliases` leaves without a result.
+pub(crate) fn unused_donations(
+    module: &Module,
+    parameters: &[Placed],
+    aliases: &[Option<usize>],
+) -> Option<String> {
+    let unused = izip!(&module.parameters, parameters, aliases)
+        .filter(|(port, _, alias)| port.donated && alias.is_none());
+    let unused = unused
+        .map(|(port, placed, _)| format!("{} {}", placed.tile, port.name).trim_end().to_owned())
+        .collect_vec();
+    let more = if unused.len() > 4 { ", ..." } else { "" };
+    (!unused.is_empty()).then(|| {
+        format!(
+            "{} donated arguments match no result, so their memory is not reused: {}{more}",
+            unused.len(),
+            unused.iter().take(4).format(", ")
+        )
+    })
 }
 
 /// Sets every array's buffer. An optimized program has its copies already.
@@ -84,7 +105,7 @@ impl Copies<'_> {
     }
 
     fn protect_inputs(&mut self, block: BlockId, id: NodeId, position: usize) {
-        let overwritten: Vec<_> = self.graph.nodes[id].overwrites().collect();
+        let overwritten: SmallVec<[_; 4]> = self.graph.nodes[id].overwrites().collect();
         if let Role::Loop { .. } = self.graph.nodes[id].role {
             for &captured in &self.graph.nodes[id].inputs[overwritten.len()..] {
                 let last_use = &mut self.last_use[self.graph.arrays[captured].buffer];
@@ -122,16 +143,9 @@ impl Copies<'_> {
         let Graph { arrays, nodes, blocks } = &mut *self.graph;
         let (buffer, producer) = (arrays.next_key(), Some(nodes.next_key()));
         let output = arrays.push(Array { block, producer, buffer, ..arrays[input].clone() });
-        blocks[block].nodes.push(nodes.push(Node {
-            role: Role::Move,
-            op: user.and_then(|user| nodes[user].op),
-            fusion: None,
-            inputs: [input].into_iter().collect(),
-            outputs: [output].into_iter().collect(),
-            work: Work::default(),
-            flops: 0.0,
-            has_side_effect: false,
-        }));
+        let op = user.and_then(|user| nodes[user].op);
+        let node = Node { op, ..Node::new(Role::Move, smallvec![input], smallvec![output]) };
+        blocks[block].nodes.push(nodes.push(node));
         output
     }
 

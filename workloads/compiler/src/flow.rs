@@ -1,12 +1,14 @@
 //! What the passes need to know of a module's data flow: where values come from, which are
 //! constants, which live in host memory, and how often counted loops run.
 
+mod host;
+mod trips;
+
 use itertools::izip;
 use rustc_hash::FxHashSet;
-use tpusim_ir::{
-    BinaryOp, Comparison, EntityRef, MemoryKind, Module, Op, OpId, OpKind, RegionId, Rule,
-    SecondaryMap, Value, xla,
-};
+use tpusim_ir::{Module, Op, OpId, OpKind, RegionId, Rule, SecondaryMap, Value};
+
+pub(crate) use self::host::moves_to_host;
 
 /// The longest chain of ops that is made again for each use, or searched for a constant.
 const MAX_DEPTH: u8 = 24;
@@ -68,10 +70,6 @@ impl Flow {
 
     pub fn is_invariant(&self, parameter: Value) -> bool {
         self.values[parameter].invariant.is_some()
-    }
-
-    pub fn is_on_host(&self, value: Value) -> bool {
-        self.on_host.contains(&self.source(value))
     }
 
     fn visit(&mut self, module: &Module, region: RegionId) {
@@ -145,156 +143,5 @@ impl Flow {
         let is_fill =
             matches!(op.kind, OpKind::BroadcastInDim { .. }) && module[op.operands[0]].rank() == 0;
         deepest.map(|depth| depth + 1).or(is_fill.then_some(MAX_DEPTH))
-    }
-
-    /// An array that is moved to the host stays there through the ops that only index or pass it
-    /// on, and so does the array that it is written into.
-    fn find_host_values(&mut self, module: &Module) {
-        let ports = izip!(&module.parameters, &module[module.main].parameters);
-        let given =
-            ports.filter(|(port, _)| port.memory != MemoryKind::Device).map(|(_, &value)| value);
-        let moved = module.ops.iter().filter(|&(id, _)| moves_to_host(module, id) == Some(true));
-        let mut pending: Vec<Value> =
-            given.chain(moved.flat_map(|(_, op)| op.results.first().copied())).collect();
-        if pending.is_empty() {
-            return;
-        }
-        let mut pairs = Vec::new();
-        let mut tie = |these: &[Value], those: &[Value]| {
-            for (a, b) in izip!(these, those).map(|(&a, &b)| (self.source(a), self.source(b))) {
-                if !self.is_constant(a) && !self.is_constant(b) {
-                    pairs.extend([(a.index(), b), (b.index(), a)]);
-                }
-            }
-        };
-        for op in module.ops.values() {
-            let region = |index: usize| &module[op.regions[index]];
-            match op.kind {
-                OpKind::While => {
-                    let sides = [
-                        &op.operands[..],
-                        &region(0).parameters,
-                        &region(1).parameters,
-                        &region(1).results,
-                    ];
-                    sides.iter().for_each(|side| tie(side, &op.results));
-                }
-                OpKind::ManualComputation(_) => {
-                    tie(&op.operands, &region(0).parameters);
-                    tie(&op.results, &region(0).results);
-                }
-                OpKind::DynamicUpdateSlice => {
-                    [0, 1].iter().for_each(|&i| tie(&op.operands[i..], &op.results))
-                }
-                OpKind::OptimizationBarrier
-                | OpKind::ShardingConstraint(_)
-                | OpKind::Reshape
-                | OpKind::BroadcastInDim { .. }
-                | OpKind::Slice(_)
-                | OpKind::DynamicSlice => tie(&op.operands, &op.results),
-                _ => {}
-            }
-        }
-        pairs.sort_unstable();
-        while let Some(value) = pending.pop() {
-            if self.on_host.insert(value) {
-                let tied = &pairs[pairs.partition_point(|pair| pair.0 < value.index())..];
-                pending.extend(
-                    tied.iter().take_while(|pair| pair.0 == value.index()).map(|pair| pair.1),
-                );
-            }
-        }
-    }
-
-    /// The trips of a loop that compares a counter with a constant and steps it by another.
-    pub fn trips(&self, module: &Module, op: &Op) -> Option<u64> {
-        let [condition, body] = [0, 1].map(|index| &module[op.regions[index]]);
-        let test = self.producer(module, condition.results[0])?;
-        let OpKind::Compare { direction, .. } = test.kind else { return None };
-        let carried = |side: usize| {
-            let counter = self.origin(module, test.operands[side]);
-            let index = condition.parameters.iter().position(|&parameter| parameter == counter)?;
-            Some((index, side))
-        };
-        let (index, side) = carried(0).or_else(|| carried(1))?;
-        let (start, limit) = (
-            self.integer(module, op.operands[index])?,
-            self.integer(module, test.operands[1 - side])?,
-        );
-        let next = self.producer(module, body.results[index])?;
-        let is_counter =
-            |side: usize| self.origin(module, next.operands[side]) == body.parameters[index];
-        let step = match next.kind {
-            OpKind::Binary(BinaryOp::Add) if is_counter(0) => {
-                self.integer(module, next.operands[1])?
-            }
-            OpKind::Binary(BinaryOp::Add) if is_counter(1) => {
-                self.integer(module, next.operands[0])?
-            }
-            OpKind::Binary(BinaryOp::Subtract) if is_counter(0) => {
-                -self.integer(module, next.operands[1])?
-            }
-            _ => return None,
-        };
-        let (upward, inclusive) = match direction {
-            Comparison::Lt | Comparison::Le => (side == 0, direction == Comparison::Le),
-            Comparison::Gt | Comparison::Ge => (side == 1, direction == Comparison::Ge),
-            Comparison::Ne if step != 0 && (limit - start) % step == 0 => {
-                return ((limit - start) / step).try_into().ok();
-            }
-            Comparison::Eq | Comparison::Ne => return None,
-        };
-        let sign = if upward { 1 } else { -1 };
-        let (distance, step) = ((limit - start) * sign + i128::from(inclusive), step * sign);
-        (step > 0).then(|| ((distance.max(0) + step - 1) / step).try_into().ok())?
-    }
-
-    fn integer(&self, module: &Module, value: Value) -> Option<i128> {
-        let op = self.producer(module, value)?;
-        let OpKind::Constant(literal) = &op.kind else { return None };
-        literal.integer(module[op.results[0]].dtype, 0).map(i128::from)
-    }
-
-    fn producer<'a>(&self, module: &'a Module, value: Value) -> Option<&'a Op> {
-        self.definition(self.origin(module, value)).map(|op| &module[op])
-    }
-
-    /// Looks through the ops that keep a scalar's value.
-    fn origin(&self, module: &Module, mut value: Value) -> Value {
-        for _ in 0..MAX_DEPTH {
-            value = self.source(value);
-            let passed = self.definition(value).map(|op| &module[op]).and_then(|op| {
-                let keeps =
-                    matches!(
-                        op.kind,
-                        OpKind::Convert
-                            | OpKind::Reshape
-                            | OpKind::ShardingConstraint(_)
-                            | OpKind::OptimizationBarrier
-                    ) || matches!(op.kind.name(), xla::COPY | xla::COPY_START | xla::BITCAST);
-                let index =
-                    op.results.iter().position(|&result| result == value).filter(|_| keeps)?;
-                op.operands.get(index).copied()
-            });
-            match passed.or(self.values[value].invariant) {
-                Some(earlier) => value = earlier,
-                None => break,
-            }
-        }
-        value
-    }
-}
-
-/// For an op that places its operand in a memory, whether that is the host's.
-pub(crate) fn moves_to_host(module: &Module, op: OpId) -> Option<bool> {
-    let OpKind::CustomCall(call) = &module[op].kind else { return None };
-    match call.target.as_str() {
-        "MoveToHost" => Some(true),
-        "MoveToDevice" => Some(false),
-        "annotate_device_placement" => {
-            let placement = module.frontend_attributes.get(&op)?.get("_xla_buffer_placement")?;
-            Some(placement.as_str()?.ends_with("host"))
-        }
-        _ => None,
     }
 }

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use tpusim_ir::SecondaryMap;
 
 use crate::graph::{ArrayId, Arrays, BlockId, Class, Graph, Node, NodeId, Role, Space};
-use crate::price::LANES;
+use crate::layout::LANES;
 
 /// The most nodes, and the most arrays read, in an expression that is done again by each user.
 const MAX_INLINED_NODES: u32 = 24;
@@ -27,10 +27,10 @@ const MAX_PIECES: usize = 4;
 pub(crate) fn fuse(graph: &mut Graph, is_optimized: bool) {
     let mut states = SecondaryMap::new();
     states.resize(graph.arrays.len());
-    let mut scratch = account::Scratch::default();
+    let mut scratch = account::Scratch::new(graph);
     for block in graph.blocks.keys() {
-        let mut fuser =
-            Fuser { graph, block, states: &mut states, groups: Vec::new(), is_optimized };
+        let groups = Vec::with_capacity(graph.blocks[block].nodes.len() / 2);
+        let mut fuser = Fuser { graph, block, states: &mut states, groups, is_optimized };
         fuser.find_buffers();
         graph.blocks[block].nodes.iter().for_each(|&node| fuser.place(node));
         if !is_optimized {

@@ -145,6 +145,12 @@ pub(crate) struct Route {
 }
 
 impl Node {
+    /// A node that comes from no op and has no work of its own.
+    pub fn new(role: Role, inputs: Arrays, outputs: Arrays) -> Self {
+        let (op, fusion, work) = (None, None, Work::default());
+        Self { role, op, fusion, inputs, outputs, work, flops: 0.0, has_side_effect: false }
+    }
+
     /// Each output that overwrites an input, with that input, as indices.
     pub fn overwrites(&self) -> impl Iterator<Item = (usize, usize)> {
         let (leading, listed) = match &self.role {

@@ -5,8 +5,9 @@ use smallvec::smallvec;
 use tpusim_core::{Bytes, Generation};
 use tpusim_ir::{DType, Dims, Layout, TensorType};
 
-const LANES: usize = 128;
-const SUBLANES: usize = 8;
+/// The shape of a vector register.
+pub(crate) const LANES: usize = 128;
+pub(crate) const SUBLANES: usize = 8;
 
 /// The layout of an argument or result for which the program asks none.
 pub fn default_layout(ty: &TensorType, generation: Generation) -> Layout {

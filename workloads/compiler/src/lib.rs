@@ -29,21 +29,18 @@ mod listing;
 mod memory;
 mod mosaic;
 mod partition;
-mod port_layouts;
+mod ports;
 mod price;
 mod schedule;
 mod sharding;
 
-use std::sync::Arc;
-
 pub use compiled::*;
-use itertools::{Itertools, izip};
 pub use layout::{complete_layout, default_layout, padded_bytes};
 pub use listing::{Line, ListedArray, Listing};
 pub use memory::xla_size;
 pub use mosaic::refuse_kernels;
-use tpusim_core::{Bytes, Generation, Hardware};
-use tpusim_ir::{Module, Port, Sharding, Value};
+use tpusim_core::Hardware;
+use tpusim_ir::Module;
 
 use crate::schedule::Style;
 
@@ -113,16 +110,12 @@ type Observer<'a> = &'a mut dyn FnMut(Pass, &dyn Fn() -> String);
 fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
     let (chip, generation) = (target.hardware.chip(), target.hardware.generation());
     let listing = |graph: &graph::Graph| listing::Lister { graph, module, generation }.text();
-    let main = &module[module.main];
 
     let flow = flow::Flow::new(module);
     let shardings = sharding::propagate(module, &flow, target);
     after(Pass::Propagate, &|| listing::with_shardings(module, &shardings));
 
-    let parameters =
-        place(module, &module.parameters, &main.parameters, &shardings.parameters, &[], generation);
-    let results =
-        place(module, &module.results, &main.results, &shardings.results, &parameters, generation);
+    let [parameters, results] = ports::place(module, &flow, &shardings, generation);
     let ports = [&parameters[..], &results];
     let partition::Partitioned { mut graph, mut unknowns, mut warnings } =
         partition::partition(module, &flow, &shardings, target.hardware, ports);
@@ -130,7 +123,7 @@ fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
     after(Pass::Partition, &|| listing(&graph));
 
     let aliases = copies::match_donations(module, &parameters, &results);
-    warnings.extend(unused_donations(module, &parameters, &aliases));
+    warnings.extend(copies::unused_donations(module, &parameters, &aliases));
     copies::insert_copies(&mut graph, &aliases, module.is_optimized);
     after(Pass::Copies, &|| listing(&graph));
 
@@ -170,53 +163,4 @@ fn run_passes(module: &Module, target: &Target, after: Observer) -> Compiled {
         generation,
         reserved,
     }
-}
-
-fn place(
-    module: &Module,
-    ports: &[Port],
-    values: &[Value],
-    shardings: &[Option<Arc<Sharding>>],
-    parameters: &[Placed],
-    generation: Generation,
-) -> Vec<Placed> {
-    let layouts = port_layouts::PortLayouts::new(module, parameters);
-    let place = |(port, &value, sharding): (&Port, &Value, &Option<Arc<Sharding>>)| {
-        let ty = &module[value];
-        let tile = sharding
-            .as_ref()
-            .map_or_else(|| ty.clone(), |sharding| ty.with_dims(&sharding.tile_dims(&ty.dims)));
-        let layout = match layouts.of(port, value) {
-            Some(layout) => complete_layout(layout, &tile, generation),
-            None => default_layout(&tile, generation),
-        };
-        Placed {
-            sharding: sharding.clone(),
-            bytes: Bytes(layout.padded_bytes(&tile)),
-            tile,
-            layout,
-            memory: port.memory,
-        }
-    };
-    izip!(ports, values, shardings).map(place).collect()
-}
-
-fn unused_donations(
-    module: &Module,
-    parameters: &[Placed],
-    aliases: &[Option<usize>],
-) -> Option<String> {
-    let unused = izip!(&module.parameters, parameters, aliases)
-        .filter(|(port, _, alias)| port.donated && alias.is_none());
-    let unused = unused
-        .map(|(port, placed, _)| format!("{} {}", placed.tile, port.name).trim_end().to_owned())
-        .collect_vec();
-    let more = if unused.len() > 4 { ", ..." } else { "" };
-    (!unused.is_empty()).then(|| {
-        format!(
-            "{} donated arguments match no result, so their memory is not reused: {}{more}",
-            unused.len(),
-            unused.iter().take(4).format(", ")
-        )
-    })
 }

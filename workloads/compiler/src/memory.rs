@@ -1,5 +1,6 @@
-//! How long each buffer lives, which stay on the chip, and the most HBM that a program holds.
+//! Which buffers stay on the chip, and the most HBM that a program holds.
 
+mod lives;
 mod report;
 
 use std::cmp::Reverse;
@@ -9,33 +10,13 @@ use itertools::izip;
 use tpusim_core::{Bytes, ChipSpec};
 use tpusim_ir::{Module, SecondaryMap};
 
+use self::lives::{Life, lives, reuse_inputs};
 pub use self::report::xla_size;
 use crate::graph::{ArrayId, BlockId, Class, ENTRY, Event, Graph, Role, Space};
 use crate::{Buffer, BufferKind, Memory, Placed};
 
 /// The most events that a buffer may stay on the chip for.
 const MAX_STAY: usize = 16;
-
-/// A buffer, and the first and last events of its block that it is held for. In a loop, one that is
-/// left for the next trip ends before it begins.
-#[derive(Clone, Copy)]
-struct Life {
-    buffer: ArrayId,
-    from: usize,
-    to: usize,
-    /// Only kernels that compute touch it.
-    is_private: bool,
-}
-
-impl Life {
-    fn covers(&self, event: usize) -> bool {
-        if self.from <= self.to {
-            (self.from..=self.to).contains(&event)
-        } else {
-            event <= self.to || event >= self.from
-        }
-    }
-}
 
 /// A block at its fullest, with the blocks inside it.
 #[derive(Clone, Default)]
@@ -99,87 +80,6 @@ pub(crate) fn assign(
     }
 }
 
-/// What one block does with a buffer.
-#[derive(Clone, Copy, Default)]
-struct Use {
-    /// Its place among the block's lives, if the block makes it.
-    life: Option<u32>,
-    last_read: usize,
-}
-
-fn lives(
-    graph: &Graph,
-    id: BlockId,
-    aliases: &[Option<usize>],
-    uses: &mut SecondaryMap<ArrayId, Use>,
-) -> Vec<Life> {
-    let (block, mut lives) = (&graph.blocks[id], Vec::<Life>::new());
-    let buffer = |array: ArrayId| graph.arrays[array].buffer;
-    let is_own = |buffer: ArrayId| {
-        graph.arrays[buffer].block == id && graph.arrays[buffer].producer.is_some()
-    };
-    let mut starts = vec![0; block.kernels.len()];
-    for (position, &event) in block.order.iter().enumerate() {
-        if let Event::Run(index) = event {
-            starts[index] = position;
-        }
-    }
-    // The program's own order meets each buffer where it is made.
-    for (kernel, &from) in izip!(&block.kernels, &starts) {
-        for buffer in
-            kernel.writes.iter().map(|write| buffer(write.0)).filter(|&buffer| is_own(buffer))
-        {
-            if uses[buffer].life.is_none() {
-                uses[buffer].life = Some(lives.len() as u32);
-                lives.push(Life { buffer, from, to: from, is_private: true });
-            }
-        }
-    }
-    for (position, &(Event::Run(index) | Event::Wait(index))) in block.order.iter().enumerate() {
-        let kernel = &block.kernels[index];
-        for buffer in kernel.reads.iter().chain(&kernel.writes).map(|touched| buffer(touched.0)) {
-            uses[buffer].last_read = position;
-            if let Some(life) =
-                uses[buffer].life.filter(|_| is_own(buffer)).map(|life| &mut lives[life as usize])
-            {
-                life.is_private &= !matches!(kernel.class, Class::Transfer | Class::Control);
-                life.to =
-                    if position < life.from || life.to >= life.from { position } else { life.to };
-            }
-        }
-    }
-    // A fetch for the next trip that starts while this trip still reads its own needs two buffers.
-    for index in 0..lives.len() {
-        let life = lives[index];
-        let is_fetched = graph.arrays[life.buffer]
-            .producer
-            .is_some_and(|node| matches!(graph.nodes[node].role, Role::Transfer(_)));
-        if is_fetched && life.to < life.from && uses[life.buffer].last_read > life.from {
-            lives.push(Life { from: life.to + 1, to: uses[life.buffer].last_read, ..life });
-        }
-    }
-    let mut donor = vec![None; block.results.len()];
-    izip!(&block.parameters, aliases).for_each(|(&parameter, alias)| {
-        alias.iter().filter(|_| id == ENTRY).for_each(|&result| donor[result] = Some(parameter))
-    });
-    for (index, &result) in
-        block.results.iter().enumerate().filter(|(_, result)| is_own(buffer(**result)))
-    {
-        let Some(life) = uses[buffer(result)].life.map(|life| &mut lives[life as usize]) else {
-            continue;
-        };
-        // The result is made in memory that is counted elsewhere, unless that is still in use.
-        let has_home = match block.parameters.get(index) {
-            _ if id == ENTRY => donor[index].is_some(),
-            Some(&parameter) => uses[parameter].last_read <= life.from,
-            None => true,
-        };
-        (life.to, life.is_private) = (block.order.len(), false);
-        life.from = if has_home { life.to } else { life.from };
-    }
-    lives
-}
-
 /// First come, first served, in the half of VMEM that kernels do not need for their windows.
 fn keep_on_chip(graph: &mut Graph, id: BlockId, lives: &[Life], chip: &ChipSpec) {
     let mut room = chip.vmem_per_core.0 / 2 * u64::from(chip.cores_per_device()) + chip.cmem.0;
@@ -204,33 +104,6 @@ fn keep_on_chip(graph: &mut Graph, id: BlockId, lives: &[Life], chip: &ChipSpec)
             room -= array.bytes;
             array.space = Space::OnChip;
             residents.push(Reverse((life.to, array.bytes)));
-        }
-    }
-}
-
-/// A loop writes over an input of the same type that it is the last to read.
-fn reuse_inputs(graph: &Graph, id: BlockId, lives: &mut [Life], uses: &SecondaryMap<ArrayId, Use>) {
-    let block = &graph.blocks[id];
-    let life_of = |array: ArrayId| {
-        let buffer = graph.arrays[array].buffer;
-        uses[buffer].life.filter(|_| graph.arrays[buffer].block == id).map(|life| life as usize)
-    };
-    for (position, event) in block.order.iter().enumerate() {
-        let &Event::Run(index) = event else { continue };
-        let kernel = &block.kernels[index];
-        if kernel.class != Class::Loop || kernel.writes.len() * kernel.reads.len() > 256 {
-            continue;
-        }
-        for &(output, _) in &kernel.writes {
-            let is_new = life_of(output).is_some_and(|life| lives[life].from == position);
-            let alike = kernel
-                .reads
-                .iter()
-                .filter(|read| is_new && graph.arrays[read.0].ty == graph.arrays[output].ty);
-            let dying = alike
-                .filter_map(|read| life_of(read.0))
-                .find(|&life| lives[life].to == position && lives[life].from < position);
-            dying.into_iter().for_each(|life| lives[life].to -= 1);
         }
     }
 }

@@ -16,6 +16,7 @@ use tpusim_ir::{BinaryOp, Module, OpId, OpKind, TensorType};
 pub use self::limits::refuse_kernels;
 use self::walk::Steering;
 use crate::Compiled;
+use crate::layout::{LANES, SUBLANES};
 use crate::price::{Load, dot_shape, element_ops, product};
 
 /// The kind of op. Its traffic to HBM is what its blocks and copies move, not its whole operands.
@@ -103,7 +104,7 @@ fn load_of(module: &Module, chip: &ChipSpec) -> Load {
         let (Some(&operand), &[result]) = (op.operands.first(), &op.results[..]) else { continue };
         let (input, output) = (&module[operand], &module[result]);
         let last = |ty: &TensorType| ty.dims.last().copied().unwrap_or(1);
-        let rows = |ty: &TensorType| lanes(ty) / last(ty).max(1).div_ceil(128) as f64;
+        let rows = |ty: &TensorType| lanes(ty) / last(ty).max(1).div_ceil(LANES) as f64;
         match &op.kind {
             // A power of a constant is `exp2`, which the hardware has.
             OpKind::Binary(BinaryOp::Power) if is_constant(operand) => {
@@ -137,6 +138,7 @@ fn load_of(module: &Module, chip: &ChipSpec) -> Load {
 
 /// The elements of the registers that hold a vector. A scalar takes none.
 fn lanes(ty: &TensorType) -> f64 {
-    let padded = ty.dims.iter().rev().zip([128, 8].into_iter().chain(std::iter::repeat(1)));
+    let padded =
+        ty.dims.iter().rev().zip([LANES, SUBLANES].into_iter().chain(std::iter::repeat(1)));
     padded.map(|(extent, tile)| extent.next_multiple_of(tile) as f64).product::<f64>()
 }

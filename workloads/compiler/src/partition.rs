@@ -4,23 +4,23 @@
 mod choice;
 mod collectives;
 mod control;
+mod ops;
 mod reshard;
 
 use std::sync::Arc;
 
 use itertools::izip;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
-use tpusim_core::{Hardware, Work};
+use smallvec::{SmallVec, smallvec};
+use tpusim_core::Hardware;
 use tpusim_ir::{
-    Layout, MemoryKind, Module, OpId, OpKind, RegionId, Rule, SecondaryMap, TensorType, Value, xla,
+    Layout, MemoryKind, Module, OpId, OpKind, RegionId, SecondaryMap, TensorType, Value, xla,
 };
 
 use self::choice::Choice;
 pub(crate) use self::collectives::RAGGED_ALL_TO_ALL;
-use crate::flow::{Flow, moves_to_host};
+use crate::flow::Flow;
 use crate::graph::{Array, ArrayId, Arrays, Block, BlockId, ENTRY, Graph, Node, Role, Space};
-use crate::price::Pricer;
 use crate::sharding::{Shardings, Split};
 use crate::{Placed, Unknown, complete_layout, padded_bytes};
 
@@ -54,6 +54,7 @@ pub(crate) fn partition(
         versions: SecondaryMap::with_capacity(module.values.len()),
         splits: vec![Split::default()],
         split_ids: FxHashMap::default(),
+        needed_by: SecondaryMap::new(),
         routes: collectives::Routes::default(),
         kernels: crate::mosaic::Kernels::default(),
         unknowns: Vec::new(),
@@ -80,6 +81,8 @@ struct Partitioner<'a> {
     versions: SecondaryMap<Value, SmallVec<[(ArrayId, u32); 2]>>,
     splits: Vec<Split>,
     split_ids: FxHashMap<Split, u32>,
+    /// The latest block that was found to need each array.
+    needed_by: SecondaryMap<ArrayId, Option<BlockId>>,
     routes: collectives::Routes,
     unknowns: Vec<Unknown>,
     warnings: Vec<String>,
@@ -146,164 +149,6 @@ impl Partitioner<'_> {
         }
     }
 
-    /// Adds the nodes of an op without control flow, and returns its results cut as `wanted`.
-    fn lower(&mut self, id: OpId, wanted: &[Split]) -> Arrays {
-        let op = &self.module[id];
-        let is_annotation = matches!(&op.kind, OpKind::CustomCall(call) if xla::ANNOTATIONS.contains(&&*call.target));
-        if (is_annotation || matches!(op.kind, OpKind::ShardingConstraint(_)))
-            && let ([operand], [split]) = (&op.operands[..], wanted)
-        {
-            let array = self.get(*operand, split);
-            let array = self.hand_over(array, *operand, id);
-            let to_host = moves_to_host(self.module, id);
-            return [to_host.map_or(array, |to_host| self.place(array, to_host))]
-                .into_iter()
-                .collect();
-        }
-        if let Some(split) = self.restacked(id, wanted) {
-            let inputs = [self.get(op.operands[0], &split)].into_iter().collect();
-            let outputs: Arrays = [self.array_for(op.results[0], &wanted[0])].into_iter().collect();
-            self.compute(id, inputs, outputs.clone(), None);
-            return outputs;
-        }
-        let choice = self.choose(id, wanted);
-        let split_of = |index: usize| choice.as_ref().map(|choice| &choice.splits[index]);
-        let whole = Split::default();
-        let mut inputs = Arrays::new();
-        for (index, &operand) in op.operands.iter().enumerate() {
-            let unchosen = if self.module[operand].rank() > 0 { wanted.first() } else { None };
-            inputs.push(match split_of(index).or(unchosen).unwrap_or(&whole) {
-                split if index == 0 && op.kind == OpKind::DynamicUpdateSlice => {
-                    self.get_for(operand, op.results[0], split)
-                }
-                split => self.get(operand, split),
-            });
-        }
-        for (input, &operand) in izip!(&mut inputs, &op.operands) {
-            *input = self.hand_over(*input, operand, id);
-        }
-        if let Some(choice) = &choice {
-            self.exchange_edges(id, choice, &mut inputs);
-        }
-        let made = |index: usize| split_of(op.operands.len() + index).unwrap_or(&wanted[index]);
-        let mut outputs: Arrays = op
-            .results
-            .iter()
-            .enumerate()
-            .map(|(index, &value)| self.array_for(value, made(index)))
-            .collect();
-        self.compute(id, inputs, outputs.clone(), choice.as_ref());
-        for (index, output) in outputs.iter_mut().enumerate().filter(|_| choice.is_some()) {
-            *output =
-                self.reshard(*output, &self.module[op.results[index]], made(index), &wanted[index]);
-        }
-        outputs
-    }
-
-    /// For a reshape that only adds or drops a first dimension of one element, as every scan has
-    /// for each of its arrays: the operand's split, if it is the result's already.
-    fn restacked(&self, id: OpId, wanted: &[Split]) -> Option<Split> {
-        let op = &self.module[id];
-        let (OpKind::Reshape, [operand], [goal]) = (&op.kind, &op.operands[..], wanted) else {
-            return None;
-        };
-        let mut sides = [(*operand, self.held(*operand)?), (op.results[0], goal)];
-        let is_local =
-            sides.iter().all(|side| self.shardings.device_of(self.flow.source(side.0)).is_none());
-        let held = sides[0].1;
-        sides.sort_by_key(|side| self.module[side.0].rank());
-        let [(flat, plain), (stack, stacked)] =
-            sides.map(|(it, split)| (&self.module[it].dims, split));
-        let is_alike = stack.split_first() == Some((&1, &flat[..]))
-            && stacked.dim(0).is_empty()
-            && plain.unreduced == stacked.unreduced
-            && (0..flat.len()).all(|dim| plain.dim(dim) == stacked.dim(dim + 1));
-        (is_local && is_alike).then(|| held.clone())
-    }
-
-    /// `None` when the op can run as it is: all its arrays are cut like its result, or none is cut.
-    fn choose(&mut self, id: OpId, wanted: &[Split]) -> Option<Choice> {
-        let (module, op) = (self.module, &self.module[id]);
-        let held: SmallVec<[_; 4]> =
-            op.operands.iter().map(|&operand| self.held(operand)).collect();
-        let arrays = || izip!(&op.operands, &held).filter(|(value, _)| module[**value].rank() > 0);
-        let is_uncut = held.iter().flatten().copied().chain(wanted).all(Split::is_replicated);
-        // A dynamic slice or update is as good as elementwise along the dimensions that it spans.
-        let spans_cuts = |part: Value| {
-            let extents = izip!(&module[op.operands[0]].dims, &module[part].dims).enumerate();
-            extents
-                .into_iter()
-                .all(|(dim, (whole, part))| whole == part || wanted[0].dim(dim).is_empty())
-        };
-        let is_pointwise = match op.kind {
-            OpKind::DynamicSlice => spans_cuts(op.results[0]),
-            OpKind::DynamicUpdateSlice => spans_cuts(op.operands[1]),
-            _ => op.kind.is_elementwise(),
-        };
-        let is_aligned =
-            is_pointwise && arrays().all(|(_, held)| held.is_none_or(|held| *held == wanted[0]));
-        let is_unreduced = held.iter().flatten().any(|split| split.unreduced != 0);
-        if is_uncut || !is_unreduced && (is_aligned || arrays().next().is_none()) {
-            return None;
-        }
-        let rule = Rule::of(module, id)
-            .unwrap_or(Rule { operand_count: op.operands.len(), ..Rule::default() });
-        let choice = Choice::new(module, op, rule, self.shardings.atoms(), &held, wanted);
-        let replicated = izip!(&op.operands, held, &choice.splits)
-            .find(|(_, held, split)| split.is_whole() && held.is_some_and(|held| !held.is_whole()))
-            .map(|(&value, ..)| value);
-        if let Some(value) = replicated.filter(|_| choice.is_forced && !op.kind.has_side_effect()) {
-            self.warn(format!(
-                "{} cannot run on a sharded {}, so every device gathers all of it",
-                module.describe(id),
-                module[value]
-            ));
-        }
-        Some(choice)
-    }
-
-    fn compute(&mut self, id: OpId, inputs: Arrays, outputs: Arrays, choice: Option<&Choice>) {
-        if self.communicate(id, &inputs, &outputs) {
-            return;
-        }
-        let kernel = self.module.kernels.get(&id).map_or(&[][..], |kernel| &kernel.rule.factors);
-        let tiles = |factor: usize| {
-            choice.map_or(1, |choice| self.shardings.atoms().count(choice.factors[factor]))
-        };
-        let factors: SmallVec<[_; 8]> = kernel
-            .iter()
-            .enumerate()
-            .map(|(index, factor)| factor.size.div_ceil(tiles(index)))
-            .collect();
-        let arrays = |ids: &Arrays| {
-            ids.iter().map(|&id| &self.graph.arrays[id]).collect::<SmallVec<[_; 4]>>()
-        };
-        let (module, hardware) = (self.module, self.hardware);
-        let pallas = self.kernels.price(module, id, hardware.chip());
-        if pallas.is_some_and(|pallas| pallas.is_guessed) {
-            self.unknowns.push(Unknown { op: id, kind: crate::UnknownKind::Steps, assumed: 0 });
-        }
-        let mut price = Pricer {
-            module,
-            hardware,
-            op: id,
-            inputs: &arrays(&inputs),
-            outputs: &arrays(&outputs),
-            factors: &factors,
-            pallas,
-        }
-        .price();
-        let is_on_host = |arrays: &Arrays| {
-            arrays.first().is_some_and(|&array| self.graph.arrays[array].space == Space::Host)
-        };
-        if is_on_host(&outputs) && !matches!(price.role, Role::Update) {
-            price.role = if is_on_host(&inputs) { Role::View } else { Role::Allocate };
-        }
-        let node = self.push(price.role, inputs, outputs);
-        (node.work, node.flops) = (price.work, price.flops);
-        node.has_side_effect = module[id].kind.has_side_effect();
-    }
-
     /// How a value is cut where it is made; `None` for a constant, which has no preference.
     fn held(&self, value: Value) -> Option<&Split> {
         let first = self.versions[self.flow.source(value)]
@@ -345,7 +190,7 @@ impl Partitioner<'_> {
             return self.get(operand, split);
         }
         let array = self.array_for(result, split);
-        self.push(Role::Allocate, Arrays::new(), [array].into_iter().collect());
+        self.push(Role::Allocate, Arrays::new(), smallvec![array]);
         array
     }
 
@@ -405,23 +250,14 @@ impl Partitioner<'_> {
         outputs.iter().for_each(|&output| self.graph.arrays[output].producer = Some(id));
         self.graph.blocks[self.block].nodes.push(id);
         let (op, fusion) = (self.op, self.fusion);
-        self.graph.nodes.push(Node {
-            role,
-            op,
-            fusion,
-            inputs,
-            outputs,
-            work: Work::default(),
-            flops: 0.0,
-            has_side_effect: false,
-        });
+        self.graph.nodes.push(Node { op, fusion, ..Node::new(role, inputs, outputs) });
         &mut self.graph.nodes[id]
     }
 
     /// Adds a node that makes one array of type `ty` from another, in the same memory.
     fn derive(&mut self, role: Role, input: ArrayId, ty: TensorType) -> ArrayId {
         let output = self.array(ty, self.graph.arrays[input].space);
-        self.push(role, [input].into_iter().collect(), [output].into_iter().collect());
+        self.push(role, smallvec![input], smallvec![output]);
         output
     }
 

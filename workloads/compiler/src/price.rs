@@ -11,7 +11,7 @@ use tpusim_core::{Bytes, Hardware, Work};
 use tpusim_ir::{BinaryOp, DType, Literal, Module, OpId, OpKind, RegionId, UnaryOp, xla};
 
 use crate::graph::{Array, Role};
-use crate::layout::{default_layout, tile_rows};
+use crate::layout::{LANES, SUBLANES, default_layout, tile_rows};
 use crate::mosaic::{self, Pallas};
 
 /// Vector operations to widen an f16 or narrow one, which no TPU does in hardware.
@@ -20,7 +20,6 @@ pub(crate) const F16_CONVERSION: f64 = 13.6;
 const SORT_STEP: f64 = 48.0;
 /// Vector operations for 32 random bits: 20 rounds of Threefry make 64.
 const RANDOM_WORD: f64 = 55.0;
-pub(crate) const LANES: usize = 128;
 
 pub(crate) struct Price {
     pub role: Role,
@@ -93,7 +92,8 @@ impl Pricer<'_> {
                 let rows = output.ty.element_count()
                     / numbers.slice_sizes.iter().product::<usize>().max(1);
                 // Each slice passes through a register of its own.
-                let work = Work { shuffles: rows as f64 * 8.0 * LANES as f64, ..Work::default() };
+                let work =
+                    Work { shuffles: rows as f64 * (SUBLANES * LANES) as f64, ..Work::default() };
                 Price { role: Role::Gather, work, flops: 0.0 }
             }
             OpKind::Scatter(numbers) => self.scatter(&numbers.update_window_dims, body()),
@@ -215,7 +215,8 @@ impl Pricer<'_> {
         };
         let cuts_tiles = order.get(1).is_some_and(|&dim| {
             let (rows, written) = (array.ty.dims[dim], update.ty.dims[dim]);
-            written != rows && written % tile_rows(array.ty.dtype, rows, generation).min(8) != 0
+            written != rows
+                && written % tile_rows(array.ty.dtype, rows, generation).min(SUBLANES) != 0
         });
         touching(
             Role::Update,

@@ -16,8 +16,8 @@ use smallvec::SmallVec;
 use tpusim_core::{ChipSpec, Count, Transfer};
 use tpusim_ir::SecondaryMap;
 
-use crate::graph::{ArrayId, BlockId, Class, Event, Graph, Kernel, Movement, Role};
-use crate::{Unknown, UnknownKind};
+use crate::Unknown;
+use crate::graph::{Array, ArrayId, BlockId, Class, Event, Graph, Kernel, Movement, Role};
 
 /// Fetches that wait for their users may take one part in this many of HBM.
 const BUDGET_DIVISOR: u64 = 16;
@@ -50,6 +50,7 @@ struct Task {
 pub(crate) fn schedule(graph: &mut Graph, chip: &ChipSpec, style: Style, unknowns: &mut [Unknown]) {
     let mut seconds = SecondaryMap::<BlockId, f64>::new();
     let mut writers = SecondaryMap::<ArrayId, usize>::new();
+    writers.resize(graph.arrays.len());
     for id in graph.blocks.keys().rev() {
         let kernels = &graph.blocks[id].kernels;
         let has_transfers = kernels.iter().any(|kernel| kernel.class == Class::Transfer);
@@ -57,29 +58,10 @@ pub(crate) fn schedule(graph: &mut Graph, chip: &ChipSpec, style: Style, unknown
             graph.blocks[id].order = (0..kernels.len()).map(Event::Run).collect();
             continue;
         }
-        let mut tasks: Vec<Task> = Vec::with_capacity(kernels.len());
-        for (index, kernel) in kernels.iter().enumerate() {
-            let mut task = Task {
-                seconds: estimate(graph, kernel, chip, &seconds, unknowns),
-                ..Task::default()
-            };
-            let made_here = |array: &ArrayId| {
-                graph.arrays[*array].block == id && graph.arrays[*array].producer.is_some()
-            };
-            task.producers.extend(
-                kernel
-                    .reads
-                    .iter()
-                    .map(|read| read.0)
-                    .filter(made_here)
-                    .map(|array| writers[array]),
-            );
-            task.producers.sort_unstable();
-            task.producers.dedup();
-            task.producers.iter().for_each(|&producer| tasks[producer].users.push(index));
-            kernel.writes.iter().for_each(|write| writers[write.0] = index);
-            tasks.push(task);
-        }
+        let estimates = kernels.iter().map(|it| estimate(graph, it, chip, &seconds, unknowns));
+        let mut tasks: Vec<_> =
+            estimates.map(|seconds| Task { seconds, ..Task::default() }).collect();
+        connect(graph, id, &mut tasks, &mut writers);
         seconds[id] = tasks
             .iter()
             .zip(kernels)
@@ -94,6 +76,26 @@ pub(crate) fn schedule(graph: &mut Graph, chip: &ChipSpec, style: Style, unknown
             fetch::set_deadlines(graph, id, &mut tasks, budget);
             list::order(graph, id, &tasks, style)
         };
+    }
+}
+
+/// Fills in each task's producers and users. `writers` gets the kernel that makes each array.
+fn connect(
+    graph: &Graph,
+    id: BlockId,
+    tasks: &mut [Task],
+    writers: &mut SecondaryMap<ArrayId, usize>,
+) {
+    let is_made_here = |array: &Array| array.block == id && array.producer.is_some();
+    for (index, kernel) in graph.blocks[id].kernels.iter().enumerate() {
+        let (earlier, rest) = tasks.split_at_mut(index);
+        let producers = &mut rest[0].producers;
+        let reads = kernel.reads.iter().filter(|read| is_made_here(&graph.arrays[read.0]));
+        producers.extend(reads.map(|read| writers[read.0]));
+        producers.sort_unstable();
+        producers.dedup();
+        producers.iter().for_each(|&producer| earlier[producer].users.push(index));
+        kernel.writes.iter().for_each(|write| writers[write.0] = index);
     }
 }
 
@@ -131,8 +133,7 @@ fn estimate(
             let slowest = (0..arms.len())
                 .max_by(|&a, &b| blocks[arms[a]].total_cmp(&blocks[arms[b]]))
                 .unwrap_or(0);
-            let unknown = &mut unknowns[selector.0 as usize];
-            (unknown.kind, unknown.assumed) = (UnknownKind::Branch, slowest as u64);
+            unknowns[selector.0 as usize].assumed = slowest as u64;
             blocks[arms[slowest]]
         }
         _ if kernel.class == Class::Free => 0.0,

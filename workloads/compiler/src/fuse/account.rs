@@ -56,6 +56,14 @@ pub(super) fn kernels(
 }
 
 impl Scratch {
+    pub fn new(graph: &Graph) -> Self {
+        let mut scratch = Self::default();
+        scratch.nodes.resize(graph.nodes.len());
+        scratch.demand.resize(graph.arrays.len());
+        scratch.is_read.resize(graph.arrays.len());
+        scratch
+    }
+
     /// Goes from the group's outputs back to its inputs, since a slice spares what comes before it.
     fn kernel(
         &mut self,

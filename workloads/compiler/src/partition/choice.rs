@@ -30,9 +30,9 @@ struct Chooser<'a> {
     op: &'a Op,
     rule: &'a Rule,
     atoms: &'a Atoms,
-    types: SmallVec<[&'a TensorType; 4]>,
+    types: SmallVec<[&'a TensorType; 8]>,
     /// How each tensor is cut or is wanted; `None` for a constant.
-    given: SmallVec<[Option<&'a Split>; 4]>,
+    given: SmallVec<[Option<&'a Split>; 8]>,
     /// The same, for each link.
     shares: SmallVec<[Share; 12]>,
 }
@@ -48,7 +48,7 @@ impl Choice {
     ) -> Self {
         use Claim::*;
         let types = chain(&op.operands, &op.results).map(|&value| &module[value]).collect();
-        let given: SmallVec<[_; 4]> = held.iter().copied().chain(wanted.iter().map(Some)).collect();
+        let given: SmallVec<[_; 8]> = held.iter().copied().chain(wanted.iter().map(Some)).collect();
         let mut shares = SmallVec::new();
         for links in rule.dimensions() {
             let axes =
@@ -174,7 +174,9 @@ impl Chooser<'_> {
                     factors[lost.factor as usize] = Axes::default();
                     continue 'again;
                 }
-                splits[links[0].tensor as usize].set_dim(links[0].dim as usize, axes);
+                if !axes.is_empty() {
+                    splits[links[0].tensor as usize].set_dim(links[0].dim as usize, axes);
+                }
             }
             let reductions = izip!(&self.rule.factors, &*factors)
                 .filter(|(about, _)| about.kind == FactorKind::Reduction);

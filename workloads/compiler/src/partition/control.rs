@@ -1,7 +1,7 @@
 //! Loops, branches, barriers and manual computations, and the ends of blocks.
 
 use itertools::{Itertools, izip};
-use rustc_hash::FxHashSet;
+use smallvec::smallvec;
 use tpusim_core::{Count, Parameter};
 use tpusim_ir::OpId;
 
@@ -52,7 +52,7 @@ impl Partitioner<'_> {
 
     pub(super) fn branch(&mut self, id: OpId) {
         let (module, op) = (self.module, &self.module[id]);
-        let inputs = [self.get(op.operands[0], &Split::default())].into_iter().collect();
+        let inputs = smallvec![self.get(op.operands[0], &Split::default())];
         let selector = self.unknown(id, UnknownKind::Branch);
         let results =
             op.results.iter().map(|&result| self.shardings.of(result)).enumerate().collect_vec();
@@ -140,15 +140,18 @@ impl Partitioner<'_> {
     /// Sets the open block's results, and drops the nodes that they do not need.
     pub(super) fn close_block(&mut self, results: Vec<ArrayId>) {
         let block = &mut self.graph.blocks[self.block];
-        let mut needed = FxHashSet::with_capacity_and_hasher(block.nodes.len(), Default::default());
-        needed.extend(results.iter().copied());
+        let (needed_by, open) = (&mut self.needed_by, Some(self.block));
+        needed_by.resize(self.graph.arrays.len());
+        results.iter().for_each(|&result| needed_by[result] = open);
         block.results = results;
         block.nodes.reverse();
         block.nodes.retain(|&node| {
             let node = &self.graph.nodes[node];
-            let is_live =
-                node.has_side_effect || node.outputs.iter().any(|output| needed.contains(output));
-            needed.extend(node.inputs.iter().copied().filter(|_| is_live));
+            let is_live = node.has_side_effect
+                || node.outputs.iter().any(|&output| needed_by[output] == open);
+            if is_live {
+                node.inputs.iter().for_each(|&input| needed_by[input] = open);
+            }
             is_live
         });
         block.nodes.reverse();

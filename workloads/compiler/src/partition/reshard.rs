@@ -1,8 +1,9 @@
 //! The collectives that take an array from one sharding to another, as XLA would choose them.
 
-use itertools::{Itertools, iproduct, izip};
+use itertools::{iproduct, izip};
+use smallvec::SmallVec;
 use tpusim_core::{Bytes, CollectiveKind, Pairs, Transfer};
-use tpusim_ir::{FactorKind, OpId, OpKind, TensorType, WindowDimension};
+use tpusim_ir::{Dims, FactorKind, OpId, OpKind, TensorType, WindowDimension};
 
 use super::{Choice, Partitioner};
 use crate::graph::{ArrayId, Arrays, Movement, Role};
@@ -103,7 +104,7 @@ impl Partitioner<'_> {
     fn permute(&mut self, journey: &mut Journey) -> bool {
         let atoms = self.shardings.atoms();
         let counts = |split: &Split| {
-            (0..journey.whole.rank()).map(|dim| atoms.count(split.dim(dim))).collect_vec()
+            (0..journey.whole.rank()).map(|dim| atoms.count(split.dim(dim))).collect::<Dims>()
         };
         let (now, goal) = (counts(&journey.now), counts(journey.goal));
         if !izip!(&now, &goal).all(|(now, goal)| goal % now == 0) {
@@ -143,11 +144,11 @@ impl Partitioner<'_> {
     fn gather(&mut self, journey: &mut Journey) {
         let (wanted, dims) = (journey.goal.used(), 0..journey.whole.rank());
         let unwanted = |dim: usize| {
-            let surplus = journey.surplus(dim).atoms().collect_vec();
-            surplus.iter().rev().take_while(|&&atom| wanted >> atom & 1 == 0).count() as u32
+            let atoms = journey.surplus(dim).atoms();
+            atoms.fold(0, |minor, atom| if wanted >> atom & 1 == 0 { minor + 1 } else { 0 })
         };
-        let mut losses =
-            dims.clone().map(|dim| (dim, unwanted(dim))).filter(|loss| loss.1 > 0).collect_vec();
+        let mut losses: SmallVec<[(usize, u32); 4]> =
+            dims.clone().map(|dim| (dim, unwanted(dim))).filter(|loss| loss.1 > 0).collect();
         if losses.is_empty() {
             losses
                 .extend(dims.map(|dim| (dim, journey.surplus(dim).len())).find(|loss| loss.1 > 0));
@@ -163,7 +164,7 @@ impl Partitioner<'_> {
             losses.into_iter().fold(0, |lost, (dim, count)| lost | journey.lose(dim, count).set());
         self.step(journey, CollectiveKind::AllGather, lost, GATHERED);
         if was_needed && journey.now.is_whole() {
-            let user = self.op.map_or("a result".to_owned(), |op| self.module.describe(op));
+            let user = self.op.map_or_else(|| "a result".to_owned(), |op| self.module.describe(op));
             self.warn(format!(
                 "{} is replicated on its way from one sharding to another, for {user}",
                 journey.whole

@@ -1,7 +1,6 @@
 //! The time of a kernel that takes a grid of blocks in steps: a Pallas kernel, or a coarse op that
 //! stands for one.
 
-use itertools::Itertools;
 use smallvec::SmallVec;
 use tpusim_core::{ChipSpec, Work};
 use tpusim_ir::{Kernel, KernelAxis};
@@ -55,7 +54,8 @@ impl Pricer<'_> {
     pub(super) fn stepped_seconds(&self, kernel: &Kernel) -> f64 {
         let chip = self.hardware.chip();
         let mut block: SmallVec<[f64; 8]> = self.factors.iter().map(|&size| size as f64).collect();
-        let steps = kernel.grid.iter().map(|axis| cut(axis, &mut block)).collect_vec();
+        let steps: SmallVec<[f64; 4]> =
+            kernel.grid.iter().map(|axis| cut(axis, &mut block)).collect();
         let all: f64 = steps.iter().product();
         let live = all * kernel.share;
 

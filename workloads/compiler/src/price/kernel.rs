@@ -1,6 +1,6 @@
 //! The ops that state their own work as a [`Kernel`].
 
-use itertools::Itertools;
+use smallvec::SmallVec;
 use tpusim_core::cost::{Matmul, MxuFormat};
 use tpusim_core::{Bytes, Work};
 use tpusim_ir::{Kernel, KernelStyle, Precision};
@@ -11,7 +11,7 @@ use crate::graph::Role;
 impl Pricer<'_> {
     pub(super) fn kernel(&self, kernel: &Kernel, aliases: Vec<(usize, usize)>) -> Price {
         let chip = self.hardware.chip();
-        let extents = self.factors.iter().map(|&size| size as f64).collect_vec();
+        let extents: SmallVec<[f64; 8]> = self.factors.iter().map(|&size| size as f64).collect();
         let mut price = self.arithmetic(kernel, &extents, kernel.share);
         let (kind, efficiency) = match kernel.style {
             KernelStyle::Fused => return Price { role: Role::Map, ..price },

@@ -5,28 +5,19 @@ use rustc_hash::FxHashMap;
 use tpusim_core::{CollectiveKind, Transfer};
 
 use super::{Task, is_light};
-use crate::graph::{BlockId, Class, ENTRY, Graph, Kernel, Role};
+use crate::graph::{Array, BlockId, Class, ENTRY, Graph, Kernel, Role};
 
 /// `budget` is the bytes that fetches may hold while they wait for their users.
 pub(super) fn set_deadlines(graph: &Graph, id: BlockId, tasks: &mut [Task], budget: u64) {
     let block = &graph.blocks[id];
     let kernels = &block.kernels;
+    find_invariants(graph, id, tasks);
     // The compute done before each kernel in the program's own order, and by the end.
-    let mut begins = vec![0.0];
+    let mut begins = Vec::with_capacity(kernels.len() + 1);
+    begins.push(0.0);
     for (index, kernel) in kernels.iter().enumerate() {
-        begins.push(
-            begins[index]
-                + if kernel.class == Class::Transfer { 0.0 } else { tasks[index].seconds },
-        );
-        let is_carried = kernel.reads.iter().map(|read| &graph.arrays[read.0]).any(|array| {
-            id != ENTRY && array.block == id && array.producer.is_none() && !array.is_scalar()
-        });
-        let node = &graph.nodes[kernel.hero];
-        let is_pinned = node.has_side_effect || matches!(node.role, Role::Reduce);
-        let has_varying_input =
-            tasks[index].producers.iter().any(|&producer| !tasks[producer].is_invariant);
-        tasks[index].is_invariant =
-            is_light(kernel) && !(is_carried || is_pinned || has_varying_input);
+        let seconds = if kernel.class == Class::Transfer { 0.0 } else { tasks[index].seconds };
+        begins.push(begins[index] + seconds);
     }
     let total = begins[kernels.len()];
     let needed = |task: &Task, index: usize| begins[task.users.first().copied().unwrap_or(index)];
@@ -76,6 +67,19 @@ pub(super) fn set_deadlines(graph: &Graph, id: BlockId, tasks: &mut [Task], budg
     }
     for (task, _) in izip!(tasks, kernels).filter(|(task, _)| task.is_early) {
         task.due = task.due.map(|due| due + total);
+    }
+}
+
+fn find_invariants(graph: &Graph, id: BlockId, tasks: &mut [Task]) {
+    let is_carried = |array: &Array| {
+        id != ENTRY && array.block == id && array.producer.is_none() && !array.is_scalar()
+    };
+    for (index, kernel) in graph.blocks[id].kernels.iter().enumerate() {
+        let node = &graph.nodes[kernel.hero];
+        tasks[index].is_invariant = is_light(kernel)
+            && !(node.has_side_effect || matches!(node.role, Role::Reduce))
+            && tasks[index].producers.iter().all(|&producer| tasks[producer].is_invariant)
+            && !kernel.reads.iter().any(|read| is_carried(&graph.arrays[read.0]));
     }
 }
 

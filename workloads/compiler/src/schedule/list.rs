@@ -142,20 +142,21 @@ impl Scheduler<'_> {
     }
 
     fn run(&mut self, index: usize) {
-        let (task, kernel) = (&self.tasks[index], &self.kernels[index]);
+        let (tasks, task, kernel) = (self.tasks, &self.tasks[index], &self.kernels[index]);
         while let Some(&Reverse((_, done))) =
             self.sending.peek().filter(|it| f64::from_bits(it.0.0) <= self.clock)
         {
             self.sending.pop();
             self.wait(done);
         }
-        let is_this_trips = |&&producer: &&usize| {
-            task.is_early || !self.tasks[producer].is_early || !self.states[producer].has_run
-        };
-        let awaited: smallvec::SmallVec<[usize; 4]> =
-            task.producers.iter().filter(is_this_trips).copied().collect();
+        for &producer in &task.producers {
+            let is_for_next_trip = tasks[producer].is_early && self.states[producer].has_run;
+            if task.is_early || !is_for_next_trip {
+                self.wait(producer);
+            }
+        }
         // A transfer that is still in flight from the last trip must end before it starts again.
-        awaited.into_iter().chain([index]).for_each(|transfer| self.wait(transfer));
+        self.wait(index);
         self.events.push((self.clock, Event::Run(index)));
         let mut finish = 0.0;
         if let Some(movement) = self.graph.movement(kernel) {
@@ -176,9 +177,7 @@ impl Scheduler<'_> {
             self.clock += task.seconds;
             self.computed += task.seconds;
         }
-        let users = task.users.iter().filter(|&&user| !task.is_early || self.tasks[user].is_early);
-        let users: smallvec::SmallVec<[usize; 8]> = users.copied().collect();
-        for next in users {
+        for &next in task.users.iter().filter(|&&user| !task.is_early || tasks[user].is_early) {
             let state = &mut self.states[next];
             (state.missing, state.time) = (state.missing - 1, state.time.max(finish));
             if state.missing == 0 {

@@ -1,58 +1,18 @@
-//! Turns a module into slots and the ties between them, and reads the answer back.
+//! Turns a module into slots and the ties between them, and settles the shardings of its ports.
+
+mod slots;
 
 use std::sync::Arc;
 
 use itertools::{Itertools, chain, izip};
 use rustc_hash::FxHashMap;
-use smallvec::smallvec;
-use tpusim_ir::{
-    ManualComputation, Module, OpId, OpKind, Port, RegionId, Rule, SecondaryMap, Sharding, Value,
-};
+use smallvec::{SmallVec, smallvec};
+use tpusim_ir::{ManualComputation, Module, OpId, OpKind, Port, RegionId, Rule, Sharding, Value};
 
-use super::solver::{Dimension, Slot, Solver, Tie, TieKind};
-use super::{AtomSet, Atoms, Axes, Split};
+use super::solver::{Dimension, Slot, Tie, TieKind};
+use super::{Shardings, Split};
 use crate::Target;
 use crate::flow::Flow;
-
-/// How every value is cut.
-#[derive(Default)]
-pub(crate) struct Shardings {
-    solver: Solver,
-    slots: SecondaryMap<Value, Option<u32>>,
-    /// For a manual computation's parameter or a result of its body, the slot on the far side.
-    boundaries: FxHashMap<(OpId, usize), u32>,
-    /// `None` is replication.
-    pub parameters: Vec<Option<Arc<Sharding>>>,
-    pub results: Vec<Option<Arc<Sharding>>>,
-    pub result_splits: Vec<Split>,
-}
-
-impl Shardings {
-    pub fn atoms(&self) -> &Atoms {
-        &self.solver.atoms
-    }
-
-    /// Inside a manual computation, this leaves out the manual axes.
-    pub fn of(&self, value: Value) -> Split {
-        self.slots[value].map_or_else(Split::default, |slot| self.split(slot))
-    }
-
-    /// The one device that holds a value, if its sharding is maximal.
-    pub fn device_of(&self, value: Value) -> Option<u32> {
-        self.solver.slots[self.slots[value]? as usize].device
-    }
-
-    /// What a manual computation wants of its `index`th operand or, counting on, its body's result.
-    pub fn boundary(&self, op: OpId, index: usize) -> Split {
-        self.boundaries.get(&(op, index)).map_or_else(Split::default, |&slot| self.split(slot))
-    }
-
-    fn split(&self, slot: u32) -> Split {
-        let slot = &self.solver.slots[slot as usize];
-        let dims = if slot.used == 0 { &[] } else { &self.solver.dims[slot.dims.clone()] };
-        Split::new(dims.iter().map(|dim| dim.axes), slot.unreduced)
-    }
-}
 
 pub(crate) fn propagate(module: &Module, flow: &Flow, target: &Target) -> Shardings {
     let stated =
@@ -231,10 +191,10 @@ impl<'a> Ties<'a> {
         }
         for (index, &slot) in slots.iter().enumerate() {
             let from = |region: &RegionId| module[*region].results[index];
-            let sources = match op.kind {
-                OpKind::While => vec![op.operands[index], from(&op.regions[1])],
+            let sources: SmallVec<[Value; 2]> = match op.kind {
+                OpKind::While => smallvec![op.operands[index], from(&op.regions[1])],
                 OpKind::Case => op.regions.iter().map(from).collect(),
-                _ => vec![op.operands[index]],
+                _ => smallvec![op.operands[index]],
             };
             self.edge(TieKind::PassThrough, &sources, slot);
         }
@@ -310,96 +270,6 @@ impl<'a> Ties<'a> {
                 && asked[1..].iter().all(|other| other.1 == sharding)
             {
                 self.annotate(slot, sharding, 0);
-            }
-        }
-    }
-
-    fn slot(&self, value: Value) -> Option<u32> {
-        self.shardings.slots[self.flow.source(value)]
-    }
-
-    fn new_slot(&mut self, like: Value) -> u32 {
-        let Solver { slots, dims, .. } = &mut self.shardings.solver;
-        let range = dims.len()..dims.len() + self.module[like].rank();
-        dims.resize(range.end, Dimension::default());
-        slots.push(Slot {
-            dims: range,
-            used: 0,
-            banned: 0,
-            unreduced: 0,
-            is_annotated: false,
-            device: None,
-        });
-        slots.len() as u32 - 1
-    }
-
-    fn define(&mut self, value: Value) -> u32 {
-        let mut slot = self.new_slot(value);
-        if let Some(&group) = self.groups.get(&value) {
-            let first = *self.group_slots.entry(group).or_insert(slot);
-            if self.shardings.solver.slots[first as usize].dims.len() == self.module[value].rank() {
-                slot = first;
-            }
-        }
-        self.shardings.slots[value] = Some(slot);
-        if let Some(sharding) = &self.module.shardings[value] {
-            self.annotate_shared(slot, sharding);
-        }
-        slot
-    }
-
-    /// Values often share one sharding, whose atoms are then looked up once.
-    fn annotate_shared(&mut self, id: u32, sharding: &Arc<Sharding>) {
-        let Solver { slots, dims, .. } = &mut self.shardings.solver;
-        let own = slots[id as usize].dims.clone();
-        if let Some((like, known)) = self.imported.get(&Arc::as_ptr(sharding))
-            && known.len() == own.len()
-        {
-            dims[own.clone()].copy_from_slice(known);
-            slots[id as usize] = Slot { dims: own, ..*like };
-            return;
-        }
-        self.annotate(id, sharding, 0);
-        if self.postponed.is_empty() {
-            let Solver { slots, dims, .. } = &self.shardings.solver;
-            let like = Slot { dims: 0..0, ..slots[id as usize] };
-            self.imported.insert(Arc::as_ptr(sharding), (like, dims[own].into()));
-        }
-    }
-
-    fn annotate_port(&mut self, slot: u32, port: &Port, is_free: bool) {
-        match &port.sharding {
-            Some(sharding) => self.annotate_shared(slot, sharding),
-            None if is_free => {}
-            None => self.clear(slot),
-        }
-    }
-
-    /// Makes the slot replicated for good.
-    fn clear(&mut self, slot: u32) {
-        let Solver { slots, dims, .. } = &mut self.shardings.solver;
-        let slot = &mut slots[slot as usize];
-        dims[slot.dims.clone()].fill(Dimension { axes: Axes::default(), is_closed: true });
-        (slot.used, slot.unreduced, slot.is_annotated) = (0, 0, true);
-    }
-
-    /// Sets a slot to `sharding` less the atoms in `hidden`.
-    fn annotate(&mut self, id: u32, sharding: &Sharding, hidden: AtomSet) {
-        let Solver { atoms, slots, dims, .. } = &mut self.shardings.solver;
-        let slot = &mut slots[id as usize];
-        let mut import = |axes| atoms.import(&sharding.mesh, axes).only(!hidden);
-        (slot.used, slot.is_annotated, slot.device) = (0, true, sharding.mesh.maximal_partition());
-        slot.unreduced = import(&sharding.unreduced).set();
-        slot.banned = import(&sharding.replicated).set() | slot.unreduced | hidden;
-        for (index, stated) in izip!(slot.dims.clone(), &sharding.dims) {
-            let axes = import(&stated.axes).only(!slot.used);
-            dims[index] = Dimension { axes, is_closed: !stated.open };
-            if let Some(priority @ 1..) = stated.priority {
-                self.postponed.push((priority, id, index, dims[index]));
-                dims[index] = Dimension { axes: Axes::default(), is_closed: true };
-                slot.banned |= axes.set();
-            } else {
-                slot.used |= axes.set();
             }
         }
     }
