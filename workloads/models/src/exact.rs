@@ -37,19 +37,12 @@ impl Model {
     }
 }
 
-fn expand(coarse: Tape) -> Tape {
-    let mut tape = coarse.without_nodes();
-    tape.set_size('j', tape.size('d'));
-    let mut renamed: Vec<Tensor> = Vec::new();
-    for mut node in coarse.nodes {
-        node.inputs.iter_mut().for_each(|input| *input = renamed[input.0]);
-        match (&node.op, &node.inputs[..]) {
-            (Op::Coarse(op, _), inputs) => tape.write_out(op.name, inputs, node.axes),
-            _ => tape.nodes.push(node),
-        }
-        renamed.push(tape.result());
-    }
-    tape
+fn expand(mut coarse: Tape) -> Tape {
+    coarse.set_size('j', coarse.size('d'));
+    coarse.rewritten(|tape, node| match &node.op {
+        Op::Coarse(op, _) => tape.write_out(op.name, &node.inputs, node.axes),
+        _ => tape.nodes.push(node),
+    })
 }
 
 impl Tape {

@@ -195,58 +195,13 @@ impl Writer<'_> {
 
     /// Gemma's per-layer input: a table of the layer's own, which the stream gates.
     fn layer_embedding(&mut self, input: Tensor, x: Tensor) -> Tensor {
-        self.tape.set_size('q', self.pass.model.layer_embedding_dim);
-        let own = self.lookup("layer_embedding", "vq", "bsp");
+        self.tape.set_size('o', self.pass.model.layer_embedding_dim);
+        let own = self.lookup("layer_embedding", "vo", "bsp");
         let projected = self.project("layer_input", input, "ep", "bsp");
         let own = self.tape.add(own, projected);
         let gate = self.project("layer_gate", x, "ep", "bsp");
         let gated = self.tape.map(&GATE, &[gate, own]);
         let result = self.project("layer_output", gated, "pe", "bse");
         self.join(x, result, "post_layer_norm")
-    }
-}
-
-impl Model {
-    pub fn parameter_count(&self) -> u64 {
-        self.count_weights(|_, _| 1.0) as u64
-    }
-
-    /// The parameters without the experts that a token passes by.
-    pub fn active_parameter_count(&self) -> u64 {
-        self.count_weights(|_, axes| self.share_used(axes)) as u64
-    }
-
-    /// The FLOPs to train on one token, as MFU counts them: each product once forward and twice
-    /// backward, with nothing for padding, masked scores or recomputation.
-    pub fn training_flops_per_token(&self, length: usize) -> f64 {
-        let multiplied = self.count_weights(|name, axes| match name {
-            "embedding" => f64::from(self.tied_embeddings),
-            "layer_embedding" => 0.0,
-            _ => self.share_used(axes) * f64::from(axes.len() > 1),
-        });
-        let attended = self.layer_kinds(length).into_iter().map(|(layer, count)| {
-            let keys = length as f64 * self.masked_share(layer, length, 1);
-            keys * (count * self.heads * (2 * layer.head_dim + self.rope_dim)) as f64
-        });
-        6.0 * (multiplied + attended.sum::<f64>())
-    }
-
-    fn share_used(&self, axes: Axes) -> f64 {
-        if axes.contains('f') { self.experts_per_token as f64 / self.experts as f64 } else { 1.0 }
-    }
-
-    fn count_weights(&self, share: impl Fn(&str, Axes) -> f64) -> f64 {
-        let pass = Pass { has_scales: true, ..Pass::training(self, &Recipe::new(1, 1)) };
-        let layers =
-            self.layer_kinds(1).into_iter().map(|(layer, count)| (pass.layer(layer), count));
-        let embedding = (pass.embedding(), usize::from(!self.tied_embeddings));
-        let count = |(tape, copies): (Tape, usize)| {
-            let weights = tape.weights().map(|weight| {
-                let elements: f64 = tape.ty(weight).dims.iter().map(|&size| size as f64).product();
-                elements * share(tape[weight].name, tape[weight].axes)
-            });
-            copies as f64 * weights.sum::<f64>()
-        };
-        layers.chain([embedding, (pass.loss(), 1)]).map(count).sum()
     }
 }

@@ -55,9 +55,7 @@ impl Model {
         let mut kept = Vec::new();
 
         let embedding = pass.embedding();
-        let tokens = embedding.tensors().find(|&it| matches!(embedding[it].op, Op::Tokens));
-        let tokens =
-            out.parameter("tokens".into(), embedding.shape(tokens.expect("it has tokens")));
+        let tokens = out.parameter("tokens".into(), embedding.shape(embedding.tokens()));
         let leaves = parameters(&mut out, &embedding, tokens);
         let mut x = run(&mut out, &embedding, &leaves, tokens, &mut kept);
         for (layer, count) in self.layer_kinds(context + 1) {
@@ -93,17 +91,11 @@ impl Model {
         let attending = Attending::Prefill { context: 1, cache: engine.kv_dtype };
         let pass = Pass { experts_used: self.experts, ..self.serving(engine, 1, attending) };
         let rules = Rules::new(engine.mesh, false);
-        let bytes = |(tape, copies): (Tape, usize)| {
-            let tile = |Shape { ty, axes, side, .. }: Shape| {
-                let dims = rules.sharding(axes, side, false).tile_dims(&ty.dims);
-                dims.iter().map(|&size| size as f64).product::<f64>() * ty.dtype.bits() as f64 / 8.0
-            };
-            copies as f64 * tape.weights().map(|weight| tile(tape.shape(weight))).sum::<f64>()
-        };
-        let layers =
-            self.layer_kinds(1).into_iter().map(|(layer, count)| (pass.layer(layer), count));
-        let embedding = (pass.embedding(), usize::from(!self.tied_embeddings));
-        layers.chain([embedding, (pass.sampling(), 1)]).map(bytes).sum()
+        pass.sum_over_weights(|tape, weight| {
+            let Shape { ty, axes, side, .. } = tape.shape(weight);
+            let dims = rules.sharding(axes, side, false).tile_dims(&ty.dims);
+            dims.iter().map(|&size| size as f64).product::<f64>() * ty.dtype.bits() as f64 / 8.0
+        })
     }
 
     /// The cache that each device holds for a sequence of `tokens`. Local layers keep their window.

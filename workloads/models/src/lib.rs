@@ -16,6 +16,7 @@
 
 mod catalogue;
 mod coarse;
+mod counts;
 mod emit;
 mod exact;
 mod forward;

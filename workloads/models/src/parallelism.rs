@@ -110,7 +110,7 @@ impl Rules {
             (b'v', _) => &[TENSOR, PIPELINE],
             (b'x', Side::Expert) => &[EXPERT],
             (b'x', Side::Weight) if axes.contains('f') => &[EXPERT],
-            (b'e' | b'q' | b'r', Side::Weight) => &[FSDP, CONTEXT, EXPERT],
+            (b'e' | b'o' | b'q' | b'r', Side::Weight) => &[FSDP, CONTEXT, EXPERT],
             (b'e', Side::Token | Side::Expert) => &[TENSOR],
             (b'b', Side::Token) => &[DATA, FSDP, EXPERT],
             (b'b', Side::Expert) => &[DATA, FSDP],

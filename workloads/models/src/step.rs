@@ -108,17 +108,15 @@ impl<'a> Step<'a> {
     /// Adds the tokens and the weights to the module's parameters. Each tape passes through `edit`.
     pub fn new(out: &mut Emitter, pass: Pass, recipe: &'a Recipe, edit: fn(Tape) -> Tape) -> Self {
         let embedding = edit(pass.embedding());
-        let tokens = embedding.tensors().find(|&it| matches!(embedding[it].op, Op::Tokens));
-        let tokens =
-            out.parameter("tokens".into(), embedding.shape(tokens.expect("it has tokens")));
+        let tokens = out.parameter("tokens".into(), embedding.shape(embedding.tokens()));
         let mut weights: Vec<(String, Array)> = Vec::new();
         let mut block = |tape: Tape, stack: Option<(usize, usize)>| {
             let mut indices = vec![None; tape.nodes.len()];
             for weight in tape.weights() {
-                let (name, shape) = match (tape[weight].name, tape.shape(weight)) {
-                    (name, shape) if stack.is_none() => (name.to_owned(), shape),
-                    (name, shape) => {
-                        let (group, count) = stack.unwrap_or_default();
+                let (name, shape) = (tape[weight].name, tape.shape(weight));
+                let (name, shape) = match stack {
+                    None => (name.to_owned(), shape),
+                    Some((group, count)) => {
                         let part = if shape.axes.contains('f') { "experts/" } else { "" };
                         (format!("layers_{group}/{part}{name}"), shape.stacked(count))
                     }

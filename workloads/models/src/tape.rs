@@ -7,7 +7,7 @@
 //! | `b` sequences | `s` positions | `t` positions attended to | `e` residual stream |
 //! | `h` query heads | `k` key heads | `g` queries a key head | `d`, `w` width of a key, a value |
 //! | `m` hidden units | `x` experts | `c` an expert's tokens | `f` an expert's hidden units |
-//! | `v` vocabulary | `q`, `r` latent ranks | `p` a layer's own embedding | `l` layers |
+//! | `v` vocabulary | `q`, `r` latent ranks | `p`, `o` a layer's own embedding, its table's width | `l` layers |
 //!
 //! [`Rules`]: crate::parallelism::Rules
 
@@ -94,8 +94,16 @@ impl Tape {
         tape
     }
 
-    pub fn without_nodes(&self) -> Self {
-        Self { nodes: Vec::new(), ..*self }
+    /// A tape on which `write` has put, for each node, others that end in the same result.
+    pub fn rewritten(self, mut write: impl FnMut(&mut Self, Node)) -> Self {
+        let mut tape = Self { nodes: Vec::with_capacity(self.nodes.len()), ..self };
+        let mut renamed: Vec<Tensor> = Vec::with_capacity(self.nodes.len());
+        for mut node in self.nodes {
+            node.inputs.iter_mut().for_each(|input| *input = renamed[input.0]);
+            write(&mut tape, node);
+            renamed.push(tape.result());
+        }
+        tape
     }
 
     pub fn set_size(&mut self, letter: char, size: usize) {
@@ -117,6 +125,11 @@ impl Tape {
 
     pub fn tensors(&self) -> impl DoubleEndedIterator<Item = Tensor> + use<> {
         (0..self.nodes.len()).map(Tensor)
+    }
+
+    /// Of a tape that reads them.
+    pub fn tokens(&self) -> Tensor {
+        self.tensors().find(|&tensor| matches!(self[tensor].op, Op::Tokens)).expect("it has tokens")
     }
 
     pub fn weights(&self) -> impl Iterator<Item = Tensor> {

@@ -84,6 +84,16 @@ fn what_is_kept_is_not_computed_again() {
     assert_eq!(matmuls(Remat::Full, vec!["qkv_proj"]), 24 + 3);
 }
 
+#[test]
+fn a_layers_own_embedding_leaves_the_rank_of_its_queries_alone() {
+    let added = |query_rank| {
+        let plain = Model { query_rank, ..Model::named("deepseek3-671b").unwrap() };
+        Model { layer_embedding_dim: 256, ..plain.clone() }.parameter_count()
+            - plain.parameter_count()
+    };
+    assert_eq!(added(1536), added(0));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Default::default() })]
 

@@ -7,21 +7,19 @@ use tpusim_ir::{OpKind, Value};
 use super::{Gradients, Step};
 use crate::emit::{Array, Emitter, Shape};
 use crate::reverse::Frame;
-use crate::tape::{Node, Op, Side, Tape, Tensor};
+use crate::tape::{Node, Op, Side, Tape};
 
 /// With several chunks, the table is gathered once for all of them.
 pub(super) fn gather_once(tape: Tape, chunks: usize) -> Tape {
-    let mut edited = tape.without_nodes();
-    let mut renamed: Vec<Tensor> = Vec::new();
-    for mut node in tape.nodes {
-        node.inputs.iter_mut().for_each(|input| *input = renamed[input.0]);
-        if chunks > 1 && node.name == "logits" {
-            node.inputs[1] = edited.convert(node.inputs[1], node.dtype, Side::Gathered);
-        }
-        edited.nodes.push(node);
-        renamed.push(edited.result());
+    if chunks == 1 {
+        return tape;
     }
-    edited
+    tape.rewritten(|tape, mut node| {
+        if node.name == "logits" {
+            node.inputs[1] = tape.convert(node.inputs[1], node.dtype, Side::Gathered);
+        }
+        tape.nodes.push(node);
+    })
 }
 
 impl Step<'_> {
