@@ -5,6 +5,7 @@
 
 pub mod cores;
 mod domains;
+mod fields;
 mod lower;
 mod parse;
 
@@ -46,6 +47,7 @@ pub struct Instruction<'a> {
     pub shape: Shape,
     pub opcode: &'a str,
     pub operands: Vec<usize>,
+    /// Unless it is over a named mesh.
     pub sharding: Option<XlaSharding>,
     /// For a `domain`.
     pub domain: Option<Domain>,
@@ -96,7 +98,12 @@ impl Shape {
 }
 
 impl<'a> Instruction<'a> {
-    fn new(name: String, opcode: &'a str, shape: Shape, operands: Vec<usize>) -> Self {
+    fn new(
+        name: impl Into<Cow<'a, str>>,
+        opcode: &'a str,
+        shape: Shape,
+        operands: Vec<usize>,
+    ) -> Self {
         let (name, attributes) = (name.into(), Attributes::default());
         Self {
             name,
@@ -109,6 +116,25 @@ impl<'a> Instruction<'a> {
             attributes,
             line: 0,
         }
+    }
+
+    fn tuple_element(
+        name: impl Into<Cow<'a, str>>,
+        shape: Shape,
+        tuple: usize,
+        index: &'a str,
+    ) -> Self {
+        let attributes = Attributes(vec![("index", index.into())]);
+        Self { attributes, ..Self::new(name, "get-tuple-element", shape, vec![tuple]) }
+    }
+
+    /// The name stack in its metadata, quoted.
+    fn op_name(&self) -> Option<&str> {
+        fields::field(self.attributes.get("metadata")?, "op_name", b' ')
+    }
+
+    fn parameter_number(&self) -> Option<usize> {
+        self.literal.trim().parse().ok().filter(|_| self.opcode == "parameter")
     }
 
     /// The element that a `get-tuple-element` takes.

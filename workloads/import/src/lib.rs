@@ -2,6 +2,7 @@
 //! answers any input with a module or an error, never a panic.
 
 mod error;
+mod groups;
 pub mod hlo;
 mod mlir;
 mod mosaic;

@@ -8,7 +8,6 @@ mod ops;
 mod ports;
 mod shardy;
 
-pub(crate) use collectives::MAX_DEVICES;
 pub(crate) use shardy::Meshes;
 
 use std::sync::Arc;

@@ -99,6 +99,31 @@ fn recursion_meets_the_nesting_limit() {
     assert!(matches!(read_stablehlo(recursive.as_bytes()), Err(ImportError::Limit(_))));
 }
 
+#[test]
+fn aliases_that_repeat_one_another_are_read_once() {
+    let aliases: String = (0..40).map(|at| format!("#a{} = [#a{at}, #a{at}]\n", at + 1)).collect();
+    let text = format!("#a0 = 1\n{aliases}func.func @main() attributes {{x = #a40}} {{ return }}");
+    read_stablehlo(text.as_bytes()).unwrap();
+}
+
+#[test]
+fn groups_may_not_repeat_an_axis_or_list_a_device_again_and_again() {
+    let gather = |groups: &str| {
+        error_of(&format!(
+            r#"module attributes {{mhlo.num_partitions = 2 : i32}} {{
+              sdy.mesh @mesh = <["x"=2]>
+              func.func @main(%x: tensor<2xf32>) -> tensor<4xf32> {{
+                %y = "stablehlo.all_gather"(%x) {{all_gather_dim = 0, replica_groups = {groups}}}
+                  : (tensor<2xf32>) -> tensor<4xf32>
+                return %y : tensor<4xf32> }} }}"#
+        ))
+    };
+    let x = r#"#stablehlo.axis_ref<name = "x">"#;
+    let twice = format!("#stablehlo.replica_group_mesh_axes<mesh = @mesh, axes = [{x}, {x}]>");
+    assert!(gather(&twice).contains("use an axis twice"));
+    assert!(gather("dense<0> : tensor<1000x1000xi64>").contains("too many members"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

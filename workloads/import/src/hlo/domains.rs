@@ -2,14 +2,16 @@
 //! that passes may add instructions inside without knowing of shardings. Removing the fences gives
 //! each such instruction the sharding of its part.
 
+mod normalize;
+
 use std::fmt;
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use tpusim_ir::XlaSharding;
 
-use super::parse::{field, unquote};
-use super::{Computation, HloModule, Instruction, Shape, append};
+use super::fields::{field, unquote};
+use super::{Computation, HloModule, Instruction, append};
 use crate::error::Result;
 
 /// What a `domain` instruction says of its two sides.
@@ -36,9 +38,6 @@ pub enum Side {
     OpName(String),
 }
 
-/// The device of a tuple's array that no user has placed.
-const UNKNOWN: XlaSharding = XlaSharding::Maximal(-2);
-
 impl DomainKind {
     pub const ALL: [Self; 2] = [Self::Sharding, Self::OpName];
 
@@ -54,13 +53,7 @@ impl DomainKind {
             Self::Sharding => {
                 Side::Sharding(instruction.sharding.as_ref().map(|it| it.collapsed().clone()))
             }
-            Self::OpName => {
-                let name = instruction
-                    .attributes
-                    .get("metadata")
-                    .and_then(|text| field(text, "op_name", b' '));
-                Side::OpName(unquote(name.unwrap_or("")))
-            }
+            Self::OpName => Side::OpName(unquote(instruction.op_name().unwrap_or(""))),
         }
     }
 
@@ -102,26 +95,9 @@ impl HloModule<'_> {
                     let side = kind.side(producer);
                     if producer.domain.is_none() && side != user {
                         is_changed = true;
-                        *operand = *fences.entry((*operand, user.clone())).or_insert_with(|| {
-                            let name = format!("{}.domain.{}", list[*operand].name, list.len());
-                            let fence = Instruction::new(
-                                name,
-                                "domain",
-                                list[*operand].shape.clone(),
-                                vec![*operand],
-                            );
-                            append(
-                                list,
-                                Instruction {
-                                    domain: Some(Domain {
-                                        kind,
-                                        user: user.clone(),
-                                        operand: side,
-                                    }),
-                                    ..fence
-                                },
-                            )
-                        });
+                        let domain = Domain { kind, user: user.clone(), operand: side };
+                        let fence = fences.entry((*operand, user.clone()));
+                        *operand = *fence.or_insert_with(|| append_fence(list, *operand, domain));
                     }
                 }
                 append(list, instruction)
@@ -156,33 +132,40 @@ impl HloModule<'_> {
                 let callee = callees
                     .iter()
                     .find(|it| Some(it.name) == name.map(|name| name.trim_start_matches('%')));
-                let Some(callee) = callee else { return append(list, call) };
-                let mut copies = Vec::new();
-                for instruction in &callee.instructions {
-                    let number = instruction
-                        .literal
-                        .parse()
-                        .ok()
-                        .filter(|_| instruction.opcode == "parameter");
-                    let copy = number
-                        .and_then(|number: usize| call.operands.get(number).copied())
-                        .unwrap_or_else(|| {
-                            let name = format!("{}.{}", call.name, instruction.name).into();
-                            let operands = instruction
-                                .operands
-                                .iter()
-                                .map(|&operand| copies[operand])
-                                .collect();
-                            append(list, Instruction { name, operands, ..instruction.clone() })
-                        });
-                    copies.push(copy);
+                match callee {
+                    Some(callee) => append_body(list, &call, callee),
+                    None => append(list, call),
                 }
-                copies[callee.root]
             });
         }
         self.isolate_domains(DomainKind::Sharding);
         Ok(())
     }
+}
+
+fn append_fence(list: &mut Vec<Instruction>, operand: usize, domain: Domain) -> usize {
+    let name = format!("{}.domain.{}", list[operand].name, list.len());
+    let fence = Instruction::new(name, "domain", list[operand].shape.clone(), vec![operand]);
+    append(list, Instruction { domain: Some(domain), ..fence })
+}
+
+/// Appends a copy of `callee` that works on the call's operands, and returns its root.
+fn append_body<'a>(
+    list: &mut Vec<Instruction<'a>>,
+    call: &Instruction,
+    callee: &Computation<'a>,
+) -> usize {
+    let mut copies = Vec::with_capacity(callee.instructions.len());
+    for instruction in &callee.instructions {
+        let argument = instruction.parameter_number().and_then(|number| call.operands.get(number));
+        let copy = argument.copied().unwrap_or_else(|| {
+            let name = format!("{}.{}", call.name, instruction.name).into();
+            let operands = instruction.operands.iter().map(|&operand| copies[operand]).collect();
+            append(list, Instruction { name, operands, ..instruction.clone() })
+        });
+        copies.push(copy);
+    }
+    copies[callee.root]
 }
 
 /// One computation's domains of one kind. A fence is in its users' domain, and has a second node,
@@ -244,138 +227,6 @@ impl Computation<'_> {
             |list, it| if kind.of(&it).is_some() { it.operands[0] } else { append(list, it) },
         );
         Ok(self.instructions.len() < count)
-    }
-
-    /// Gives instructions without a sharding their domain's. One that has a sharding keeps it.
-    fn normalize_shardings(&mut self) -> Result<()> {
-        let kind = DomainKind::Sharding;
-        let mut domains = Domains::find(self, kind)?;
-        let roots = (0..self.instructions.len()).map(|index| domains.root(index)).collect_vec();
-        let mut common = FxHashMap::<usize, Side>::default();
-        for (instruction, root) in self
-            .instructions
-            .iter()
-            .zip(&roots)
-            .filter(|(it, root)| it.sharding.is_some() && !domains.sides.contains_key(root))
-        {
-            let (side, name) = (kind.side(instruction), &instruction.name);
-            let known = common.entry(*root).or_insert_with(|| side.clone());
-            if *known != side {
-                return instruction
-                    .fail(format!("Sharding mismatch at instruction {name} : {known} vs {side}"));
-            }
-        }
-        let sharding_of =
-            |index: usize| match domains.sides.get(&roots[index]).or(common.get(&roots[index])) {
-                Some(Side::Sharding(sharding)) => sharding.clone(),
-                _ => None,
-            };
-        let mut users = vec![Vec::new(); roots.len()];
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            instruction.operands.iter().for_each(|&operand| users[operand].push(index));
-        }
-        let mut filled = Vec::new();
-        for index in (0..roots.len()).rev() {
-            let instruction = &self.instructions[index];
-            let Some(sharding) = sharding_of(index)
-                .filter(|_| instruction.sharding.is_none() && kind.of(instruction).is_none())
-            else {
-                continue;
-            };
-            let leaves = match sharding {
-                XlaSharding::Tuple(leaves) => self.leaves_from_users(index, &users[index], leaves),
-                single => Some(vec![single; instruction.shape.leaf_count()]),
-            };
-            let is_tuple = matches!(instruction.shape, Shape::Tuple(_));
-            self.instructions[index].sharding = leaves.and_then(|mut leaves| {
-                if is_tuple { Some(XlaSharding::Tuple(leaves)) } else { leaves.pop() }
-            });
-            filled.push(index);
-        }
-        for index in filled {
-            let instruction = &mut self.instructions[index];
-            if instruction.opcode != "parameter" {
-                instruction.sharding.take_if(
-                    |it| matches!(it, XlaSharding::Tuple(leaves) if leaves.contains(&UNKNOWN)),
-                );
-            }
-        }
-        self.keep_pass_through_shardings();
-        Ok(())
-    }
-
-    /// In a domain of mixed shardings, each array goes where its users want it.
-    fn leaves_from_users(
-        &self,
-        index: usize,
-        users: &[usize],
-        domain: Vec<XlaSharding>,
-    ) -> Option<Vec<XlaSharding>> {
-        let shape = &self.instructions[index].shape;
-        if users.is_empty()
-            || users.iter().any(|&user| DomainKind::Sharding.of(&self.instructions[user]).is_some())
-        {
-            return (domain.len() == shape.leaf_count()).then_some(domain);
-        }
-        let mut leaves = vec![UNKNOWN; shape.leaf_count()];
-        for user in users.iter().map(|&user| &self.instructions[user]) {
-            let Some(sharding) = &user.sharding else { continue };
-            let (ours, theirs) = match user.tuple_index() {
-                Some(element) => (shape.element(element)?.1, 0),
-                None if user.opcode == "tuple" => (
-                    0..leaves.len(),
-                    user.shape.element(user.operands.iter().position(|&it| it == index)?)?.1.start,
-                ),
-                None => (0..leaves.len(), 0),
-            };
-            for (leaf, wanted) in
-                leaves[ours].iter_mut().zip((theirs..).map_while(|at| sharding.leaf(at)))
-            {
-                if *leaf == UNKNOWN {
-                    *leaf = wanted.clone();
-                } else if *wanted != UNKNOWN && leaf != wanted {
-                    return None;
-                }
-            }
-        }
-        leaves.iter().any(|leaf| *leaf != UNKNOWN).then_some(leaves)
-    }
-
-    /// A domain with no instructions would lose its sharding, so it gets two that change nothing.
-    fn keep_pass_through_shardings(&mut self) {
-        fn carry(list: &mut Vec<Instruction>, fence: usize) -> usize {
-            let Some(Domain { user: Side::Sharding(Some(sharding)), .. }) =
-                list[fence].domain.clone()
-            else {
-                return fence;
-            };
-            let (shape, name) =
-                (list[fence].shape.clone(), format!("{}.{}", list[fence].name, list.len()));
-            let tuple = append(
-                list,
-                Instruction::new(
-                    format!("{name}.tuple"),
-                    "tuple",
-                    Shape::Tuple(vec![shape.clone()]),
-                    vec![fence],
-                ),
-            );
-            let mut element = Instruction::new(
-                format!("{name}.element"),
-                "get-tuple-element",
-                shape,
-                vec![tuple],
-            );
-            element.attributes.0.push(("index", "0".into()));
-            append(list, Instruction { sharding: Some(sharding), ..element })
-        }
-        self.rewrite(|list, mut instruction| {
-            if DomainKind::Sharding.of(&instruction).is_some() {
-                instruction.operands[0] = carry(list, instruction.operands[0]);
-            }
-            append(list, instruction)
-        });
-        self.root = carry(&mut self.instructions, self.root);
     }
 }
 

@@ -1,9 +1,13 @@
 //! Lowers HLO to a module: tuples are flattened, calls inlined, and asynchronous pairs become the
 //! op where it starts and a barrier where it is done.
 
+mod asynchronous;
 mod attributes;
 mod collectives;
+mod manual;
+mod meshes;
 mod ops;
+mod ports;
 mod shardings;
 
 use std::sync::Arc;
@@ -11,16 +15,17 @@ use std::sync::Arc;
 use itertools::{Itertools, izip};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tpusim_ir::{
-    Attribute, Builder, Composite, CustomCall, Dictionary, Layout, LocationId, MemoryKind, Module,
-    OpId, OpKind, RegionId, TensorType, Value, xla,
+    Attribute, Builder, Composite, CustomCall, Dictionary, LocationId, Module, OpId, OpKind,
+    RegionId, TensorType, Value, xla,
 };
 
-use super::parse::{field, fields, inside, items, unquote};
+use super::fields::{field, fields, inside, items, unquote};
 use super::{Computation, DomainKind, HloModule, Instruction, Shape};
-use crate::error::{ImportError, Result, check_depth, malformed, unsupported};
+use crate::error::{ImportError, Result, check_depth, malformed};
+use crate::groups::Numbering;
 use crate::mlir::Source;
 
-/// Calls are inlined, so a small file could otherwise ask for more ops than memory holds.
+/// Calls are inlined, so a small file could otherwise ask for any time and memory.
 const MAX_OPS: usize = 10_000_000;
 
 impl HloModule<'_> {
@@ -55,6 +60,7 @@ impl HloModule<'_> {
             chained: FxHashSet::default(),
             scope: "",
             depth: 0,
+            visited: 0,
             is_async: false,
         };
         lowering.count_devices()?;
@@ -70,53 +76,22 @@ struct Lowering<'a> {
     hlo: &'a HloModule<'a>,
     computations: FxHashMap<&'a str, &'a Computation<'a>>,
     builder: Builder,
-    shardings: shardings::Shardings,
+    shardings: shardings::Shardings<'a>,
     /// By the text of the metadata.
     locations: FxHashMap<&'a str, LocationId>,
-    groups: FxHashMap<(String, collectives::Mode), tpusim_ir::Groups>,
+    groups: FxHashMap<(String, Numbering), tpusim_ir::Groups>,
     /// The channels of the chains that have begun.
     chained: FxHashSet<Option<&'a str>>,
     /// The name of the computation that is being lowered.
     scope: &'a str,
     depth: usize,
+    /// The instructions so far, of which some make no op.
+    visited: usize,
     /// Whether the instructions are inside an asynchronous start.
     is_async: bool,
 }
 
 impl<'a> Lowering<'a> {
-    fn entry(mut self) -> Result<Module> {
-        let entry = &self.hlo.computations[self.hlo.entry];
-        let mut arguments = Vec::new();
-        for parameter in parameters(entry)? {
-            let values = self.parameter(parameter);
-            let name =
-                parameter.attributes.get("metadata").and_then(|text| field(text, "op_name", b' '));
-            let first = self.builder.module.parameters.len() - values.len();
-            for (leaf, (_, layout)) in parameter.shape.leaves().into_iter().enumerate() {
-                let sharding = self.sharding(parameter, leaf)?;
-                let port = &mut self.builder.module.parameters[first + leaf];
-                (port.name, port.sharding, port.memory) =
-                    (unquote(name.unwrap_or(&parameter.name)), sharding, memory_kind(layout));
-            }
-            arguments.push(values);
-        }
-        let results = self.computation(entry, &arguments)?;
-        let root = &entry.instructions[entry.root];
-        let shardings: Vec<_> =
-            (0..root.shape.leaf_count()).map(|leaf| self.sharding(root, leaf)).try_collect()?;
-        let mut module = self.builder.finish(&results);
-        for (port, sharding, (_, layout)) in
-            izip!(&mut module.results, shardings, root.shape.leaves())
-        {
-            (port.sharding, port.memory) = (sharding, memory_kind(layout));
-        }
-        module.meshes = self.shardings.into_meshes();
-        donate(&mut module, self.hlo).ok_or_else(|| {
-            ImportError::Malformed("an alias names no parameter or result".into())
-        })?;
-        Ok(module)
-    }
-
     fn parameter(&mut self, instruction: &Instruction) -> Vec<Value> {
         let values = instruction
             .shape
@@ -136,16 +111,16 @@ impl<'a> Lowering<'a> {
     ) -> Result<Vec<Value>> {
         self.depth += 1;
         check_depth(self.depth)?;
+        self.visited += computation.instructions.len();
+        if self.visited.max(self.builder.module.ops.len()) > MAX_OPS {
+            let problem = format!("it has more than {MAX_OPS} ops once calls are inlined");
+            return Err(ImportError::Limit(problem));
+        }
         let (caller, mut values) = (
             self.builder.location,
             Vec::<Vec<Value>>::with_capacity(computation.instructions.len()),
         );
         for instruction in &computation.instructions {
-            if self.builder.module.ops.len() > MAX_OPS {
-                return Err(ImportError::Limit(format!(
-                    "it has more than {MAX_OPS} ops once calls are inlined"
-                )));
-            }
             (self.builder.location, self.scope) =
                 (self.location(instruction).unwrap_or(caller), computation.name);
             let operand = |index: usize| {
@@ -155,12 +130,10 @@ impl<'a> Lowering<'a> {
                     .map(|&operand| (&computation.instructions[operand], &values[operand]))
             };
             let made = match (instruction.opcode, operand(0)) {
-                ("parameter", _) => instruction
-                    .literal
-                    .trim()
-                    .parse()
-                    .ok()
-                    .and_then(|number: usize| arguments.get(number).cloned()),
+                ("parameter", _) => {
+                    instruction.parameter_number().and_then(|number| arguments.get(number).cloned())
+                }
+                ("get-tuple-element", None) => None,
                 ("get-tuple-element", Some((tuple, values))) => {
                     let leaves =
                         instruction.tuple_index().and_then(|index| tuple.shape.element(index));
@@ -200,21 +173,8 @@ impl<'a> Lowering<'a> {
             "tuple" | "async-update" => flat,
             "add-dependency" => operands.first().cloned().unwrap_or_default(),
             "send" | "recv" => return self.host_transfer(it, &flat),
-            "send-done" => flat.last().copied().into_iter().collect(),
-            "recv-done" => flat
-                .iter()
-                .enumerate()
-                .filter(|(index, _)| index + 2 != flat.len())
-                .map(|it| *it.1)
-                .collect(),
             _ if it.opcode.ends_with("-done") && !it.operands.is_empty() => {
-                let started = computation.instructions[it.operands[0]]
-                    .shape
-                    .element(result_position(it.opcode));
-                let arrived = started
-                    .filter(|_| it.opcode != "all-reduce-done")
-                    .and_then(|(_, leaves)| flat.get(leaves));
-                self.emit(OpKind::OptimizationBarrier, arrived.unwrap_or(&flat), &it.shape, &[])
+                self.done(it, &computation.instructions[it.operands[0]].shape, &flat)
             }
             "call" => match self.manual_computation(computation, it, &flat)? {
                 Some(results) => results,
@@ -237,36 +197,6 @@ impl<'a> Lowering<'a> {
         })
     }
 
-    /// A start's tuple holds its operands, its result, and contexts that nothing reads.
-    fn start(
-        &mut self,
-        it: &'a Instruction,
-        opcode: &str,
-        operands: &[Vec<Value>],
-    ) -> Result<Vec<Value>> {
-        let whole = (&it.shape, 0..it.shape.leaf_count());
-        let result = if opcode == "all-reduce" {
-            Some(whole)
-        } else {
-            it.shape.element(result_position(it.opcode))
-        };
-        let Some((shape, leaves)) = result else { return it.fail("its shape is not a tuple") };
-        let was_async = std::mem::replace(&mut self.is_async, true);
-        let results = match opcode {
-            "async" => self.computation(self.callee(it, "calls")?, operands)?,
-            "call" => self.computation(self.callee(it, "to_apply")?, operands)?,
-            "copy" | "slice" | "dynamic-slice" | "dynamic-update-slice" => {
-                self.emit(call(xla::COPY_START), &operands.concat(), shape, &[])
-            }
-            _ => self.op(it, opcode, &operands.concat(), shape)?,
-        };
-        self.is_async = was_async;
-        let Some(&filler) = results.first() else { return it.fail("it has no result") };
-        let mut values = vec![filler; it.shape.leaf_count()];
-        values.splice(leaves, results);
-        Ok(values)
-    }
-
     fn conditional(&mut self, it: &'a Instruction, operands: &[Vec<Value>]) -> Result<Vec<Value>> {
         let names = match it.attributes.get("branch_computations") {
             Some(list) => items(inside(list), b',').collect_vec(),
@@ -282,36 +212,6 @@ impl<'a> Lowering<'a> {
             regions.push(self.builder.close_region(&results));
         }
         Ok(self.emit(OpKind::Case, &operands[0], &it.shape, &regions))
-    }
-
-    /// Both return their data, a context and a token.
-    fn host_transfer(&mut self, it: &Instruction, operands: &[Value]) -> Result<Vec<Value>> {
-        if it.attributes.get("is_host_transfer") != Some("true") {
-            return unsupported(format!(
-                "{} between devices ({}, line {})",
-                it.opcode, it.name, it.line
-            ));
-        }
-        let (channel, Some((data, _)), Some((token, _))) =
-            (it.number("channel_id")?, it.shape.element(0), it.shape.element(2))
-        else {
-            return it.fail("its shape is not data, a context and a token");
-        };
-        let mut values = match it.opcode {
-            "send" => [
-                &operands[..operands.len().max(1) - 1],
-                &self.emit(OpKind::Send { channel }, operands, token, &[]),
-            ]
-            .concat(),
-            _ => self.emit(
-                OpKind::Recv { channel },
-                operands,
-                &Shape::Tuple(vec![data.clone(), token.clone()]),
-                &[],
-            ),
-        };
-        values.extend(values.last().copied());
-        Ok(values)
     }
 
     fn region(&mut self, computation: &'a Computation) -> Result<RegionId> {
@@ -390,26 +290,14 @@ impl<'a> Lowering<'a> {
     }
 }
 
-/// Where the result is in the tuple of an asynchronous op's start.
-fn result_position(opcode: &str) -> usize {
-    usize::from(!opcode.starts_with("copy-"))
-}
-
 fn call(target: &str) -> OpKind {
     OpKind::CustomCall(Box::new(CustomCall { target: target.to_owned(), ..CustomCall::default() }))
 }
 
-fn memory_kind(layout: &Option<Arc<Layout>>) -> MemoryKind {
-    let is_on_host = layout.as_ref().is_some_and(|layout| layout.memory_space == Layout::HOST);
-    if is_on_host { MemoryKind::PinnedHost } else { MemoryKind::Device }
-}
-
 fn parameters<'a>(computation: &'a Computation) -> Result<Vec<&'a Instruction<'a>>> {
     let found = computation.instructions.iter().filter(|it| it.opcode == "parameter");
-    let numbered = found
-        .map(|it| (it.literal.trim().parse::<usize>().ok(), it))
-        .sorted_by_key(|it| it.0)
-        .collect_vec();
+    let numbered =
+        found.map(|it| (it.parameter_number(), it)).sorted_by_key(|it| it.0).collect_vec();
     if !numbered.iter().enumerate().all(|(index, it)| it.0 == Some(index)) {
         return malformed(format!(
             "the parameters of {} are not numbered from 0",
@@ -417,47 +305,4 @@ fn parameters<'a>(computation: &'a Computation) -> Result<Vec<&'a Instruction<'a
         ));
     }
     Ok(numbered.into_iter().map(|it| it.1).collect())
-}
-
-/// Which of a shape's arrays a path such as `{1,0}` leads to.
-fn leaf_at(mut shape: &Shape, path: &str) -> Option<usize> {
-    items(inside(path.trim()), b',').try_fold(0, |first, index| {
-        let leaves;
-        (shape, leaves) = shape.element(index.parse().ok()?)?;
-        Some(first + leaves.start)
-    })
-}
-
-/// Reads `{ {0}: (3, {}, may-alias) }`, giving each result's array, operand, and array of that.
-fn aliases<'a>(
-    text: &'a str,
-    result: &'a Shape,
-) -> impl Iterator<Item = Option<(usize, usize, &'a str)>> {
-    items(inside(text), b',').map(|entry| {
-        let (output, input) = entry.split_once(':').unwrap_or(("{}", entry));
-        let (number, path) = items(inside(input.trim()), b',').next_tuple()?;
-        Some((leaf_at(result, output)?, number.parse().ok()?, path))
-    })
-}
-
-fn donate(module: &mut Module, hlo: &HloModule) -> Option<()> {
-    let entry = &hlo.computations[hlo.entry];
-    let parameters = parameters(entry).ok()?;
-    let firsts = parameters
-        .iter()
-        .scan(0, |next, it| Some(std::mem::replace(next, *next + it.shape.leaf_count())))
-        .collect_vec();
-    for key in ["input_output_alias", "buffer_donor"] {
-        for alias in
-            aliases(hlo.attributes.get(key).unwrap_or(""), &entry.instructions[entry.root].shape)
-        {
-            let (result, number, path) = alias?;
-            let port = module
-                .parameters
-                .get_mut(firsts.get(number)? + leaf_at(&parameters[number].shape, path)?)?;
-            (port.donated, port.aliased_result) =
-                (true, Some(result).filter(|_| key != "buffer_donor"));
-        }
-    }
-    Some(())
 }

@@ -46,6 +46,7 @@ fn parser(text: &str) -> Parser<'_> {
     Parser {
         input: Scanner::new(text),
         aliases: find_aliases(text),
+        attribute_aliases: FxHashMap::default(),
         location_aliases: FxHashMap::default(),
         values: FxHashMap::default(),
         value_types: Vec::new(),
@@ -63,6 +64,8 @@ fn find_aliases(text: &str) -> FxHashMap<&str, usize> {
 struct Parser<'a> {
     input: Scanner<'a>,
     aliases: FxHashMap<&'a str, usize>,
+    /// Each is read once, or aliases that repeat one another would take exponential time.
+    attribute_aliases: FxHashMap<&'a str, Attr>,
     location_aliases: FxHashMap<&'a str, Source>,
     /// The latest definition of each name: the first of its consecutive values, and their count.
     values: FxHashMap<&'a str, (ValueId, u32)>,

@@ -1,26 +1,12 @@
 //! Collectives, with StableHLO's four ways of numbering group members resolved to one.
 
-use itertools::{Itertools, iproduct};
+use itertools::Itertools;
 use tpusim_ir::{Groups, Module, OpKind};
 
 use super::Lowering;
-use crate::error::{ImportError, Result, unsupported};
+use crate::error::{ImportError, Result, malformed, unsupported};
+use crate::groups::{MAX_DEVICES, Numbering};
 use crate::mlir::{Attr, Operation, natural};
-
-/// Two devices on each chip of the largest scenario.
-pub(crate) const MAX_DEVICES: usize = 2 * 262_144;
-
-/// What the ids in a collective's groups count.
-#[derive(Clone, Copy)]
-enum Numbering {
-    /// Replicas; each partition has its own copy of the groups.
-    CrossReplica,
-    /// Partitions; each replica has its own copy of the groups.
-    CrossPartition,
-    /// Replicas, each standing for all of its partitions.
-    CrossReplicaAndPartition,
-    Flattened,
-}
 
 pub(super) fn check_device_count(module: &Module) -> Result<()> {
     match module.partition_count.checked_mul(module.replica_count) {
@@ -34,14 +20,22 @@ impl Lowering<'_> {
     pub(super) fn collective(&self, name: &str, op: &Operation) -> Result<OpKind> {
         let has_channel = op.get("channel_id").map_or(Ok(0), Attr::integer)? > 0;
         let numbering = match (name, has_channel) {
-            _ if op.flag("use_global_device_ids")? => Numbering::Flattened,
-            (_, false) => Numbering::CrossReplica,
-            ("all_reduce" | "all_gather" | "reduce_scatter", _) => {
-                Numbering::CrossReplicaAndPartition
-            }
-            _ => Numbering::CrossPartition,
+            _ if op.flag("use_global_device_ids")? => Numbering::Devices,
+            (_, false) => Numbering::Replicas,
+            ("all_reduce" | "all_gather" | "reduce_scatter", _) => Numbering::InterleavedReplicas,
+            _ => Numbering::Partitions,
         };
-        let groups = || self.groups(op.require("replica_groups")?, numbering);
+        let module = &self.builder.module;
+        let groups = || -> Result<Groups> {
+            let lists = match op.require("replica_groups")? {
+                attr @ Attr::List(_) => self.meshes.groups(attr)?,
+                attr => rows(attr)?,
+            };
+            Ok(numbering
+                .groups(lists, module)
+                .or_else(|it| malformed(format!("{name}: {it}")))?
+                .into())
+        };
         Ok(match name {
             "partition_id" => OpKind::PartitionId,
             "replica_id" => OpKind::ReplicaId,
@@ -62,53 +56,12 @@ impl Lowering<'_> {
                 OpKind::CollectiveBroadcast(groups()?)
             }
             "collective_permute" => {
-                let pairs = self.flatten(rows(op.require("source_target_pairs")?)?, numbering);
+                let pairs = numbering.devices(rows(op.require("source_target_pairs")?)?, module);
+                let pairs = pairs.or_else(|it| malformed(format!("{name}: {it}")))?;
                 OpKind::CollectivePermute(pairs.into_iter().flatten().tuples().collect())
             }
             _ => return unsupported(format!("the op {name}")),
         })
-    }
-
-    fn groups(&self, attr: &Attr, numbering: Numbering) -> Result<Groups> {
-        let Module { replica_count, partition_count, .. } = self.builder.module;
-        let mut groups = match attr {
-            Attr::List(_) => self.meshes.groups(attr)?,
-            _ => rows(attr)?,
-        };
-        if groups.is_empty() {
-            let everyone = match numbering {
-                Numbering::CrossReplica | Numbering::CrossReplicaAndPartition => replica_count,
-                Numbering::CrossPartition => partition_count,
-                Numbering::Flattened => replica_count * partition_count,
-            };
-            groups.push((0..everyone as u32).collect());
-        }
-        Ok(self.flatten(groups, numbering).into())
-    }
-
-    fn flatten(&self, groups: Vec<Vec<u32>>, numbering: Numbering) -> Vec<Vec<u32>> {
-        let replicas = 0..self.builder.module.replica_count as u32;
-        let partitions = 0..self.builder.module.partition_count as u32;
-        let id = |replica: u32, partition| {
-            replica.saturating_mul(partitions.end).saturating_add(partition)
-        };
-        match numbering {
-            Numbering::Flattened => groups,
-            Numbering::CrossReplica => iproduct!(&groups, partitions.clone())
-                .map(|(group, partition)| {
-                    group.iter().map(|&replica| id(replica, partition)).collect()
-                })
-                .collect(),
-            Numbering::CrossPartition => iproduct!(&groups, replicas)
-                .map(|(group, replica)| {
-                    group.iter().map(|&partition| id(replica, partition)).collect()
-                })
-                .collect(),
-            Numbering::CrossReplicaAndPartition => groups
-                .iter()
-                .map(|group| iproduct!(partitions.clone(), group).map(|(p, &r)| id(r, p)).collect())
-                .collect(),
-        }
     }
 }
 

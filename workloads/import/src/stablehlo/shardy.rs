@@ -9,6 +9,7 @@ use tpusim_ir::{AxisRef, DimensionSharding, ManualComputation, Mesh, MeshAxis, S
 
 use super::Lowering;
 use crate::error::{Result, malformed, unsupported};
+use crate::groups::{MAX_DEVICES, are_apart, groups_along, sub_axis};
 use crate::mlir::{Attr, Operation, Type, natural};
 
 pub(super) const GSPMD: &str =
@@ -54,8 +55,7 @@ impl Meshes {
         }
         let unreduced = attr.list()?.get(3).map_or(Ok(Vec::new()), |it| axes(&mesh, it))?;
         let sharding = Sharding { dims, replicated: axes(&mesh, replicated)?, unreduced, mesh };
-        let used = sharding.axes().collect_vec();
-        if !used.into_iter().tuple_combinations().all(|(first, second)| are_apart(first, second)) {
+        if !are_apart(&sharding.axes().collect_vec()) {
             return malformed(format!("the sharding {sharding} uses an axis twice"));
         }
         Ok(self.shardings.borrow_mut().entry(key).or_insert(Arc::new(sharding)).clone())
@@ -65,16 +65,8 @@ impl Meshes {
     pub fn groups(&self, attr: &Attr) -> Result<Vec<Vec<u32>>> {
         let [mesh, along] = attr.fields()?;
         let mesh = self.mesh(mesh)?;
-        let along = axes(&mesh, along)?;
-        let offset = |position: usize| -> usize {
-            along.iter().map(|&axis| mesh.index_along(&[axis], position) * mesh.stride(axis)).sum()
-        };
-        let order =
-            |&position: &usize| (position - offset(position), mesh.index_along(&along, position));
-        let members =
-            (0..mesh.size()).sorted_by_cached_key(order).map(|at| mesh.partition_at(at) as u32);
-        let size = along.iter().map(|axis| axis.size as usize).product();
-        Ok(members.collect_vec().chunks(size).map(<[u32]>::to_vec).collect())
+        let groups = groups_along(&mesh, &axes(&mesh, along)?);
+        groups.map_or_else(|| malformed("a collective's groups use an axis twice"), Ok)
     }
 
     fn mesh(&self, attr: &Attr) -> Result<Arc<Mesh>> {
@@ -99,7 +91,7 @@ impl Meshes {
         let is_permutation =
             |size: usize| mesh.partitions.iter().copied().sorted().eq(0..size as u32);
         match size {
-            Some(size @ 1..=super::collectives::MAX_DEVICES)
+            Some(size @ 1..=MAX_DEVICES)
                 if mesh.axes.is_empty() || mesh.partitions.is_empty() || is_permutation(size) =>
             {
                 Ok(Arc::new(mesh))
@@ -156,17 +148,9 @@ fn axes(mesh: &Mesh, attr: &Attr) -> Result<Vec<AxisRef>> {
             return Ok(whole);
         }
         let [pre_size, size] = part.fields()?;
-        let part = AxisRef { pre_size: pre_size.natural()?, size: size.natural()?, ..whole };
-        match part.pre_size.checked_mul(part.size) {
-            Some(end) if whole.size.is_multiple_of(end) => Ok(part),
-            _ => malformed(format!("({}){} is not a part of {name:?}", part.pre_size, part.size)),
-        }
+        let (pre_size, size) = (pre_size.natural()?, size.natural()?);
+        sub_axis(whole, pre_size, size)
+            .map_or_else(|| malformed(format!("({pre_size}){size} is not a part of {name:?}")), Ok)
     };
     attr.list()?.iter().map(axis).collect()
-}
-
-fn are_apart(first: AxisRef, second: AxisRef) -> bool {
-    first.axis != second.axis
-        || first.pre_size * first.size <= second.pre_size
-        || second.pre_size * second.size <= first.pre_size
 }

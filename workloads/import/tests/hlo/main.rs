@@ -2,11 +2,12 @@
 
 mod cores;
 mod domains;
+mod shardings;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tpusim_import::hlo::HloModule;
-use tpusim_import::read_program;
+use tpusim_import::{ImportError, read_program};
 use tpusim_ir::{Module, OpKind};
 
 const OPTIMIZED: &str = include_str!("optimized.hlo");
@@ -57,6 +58,17 @@ fn an_error_names_the_line() {
         OPTIMIZED.replace("all-gather-done(%start)", "all-gather-done(%x)").as_bytes(),
     );
     assert!(error.unwrap_err().to_string().contains("line 30, done: its operand x is not defined"));
+}
+
+#[test]
+fn calls_that_make_no_op_still_count_towards_the_limit() {
+    let twice = |level: usize| {
+        let call = format!("f32[] call(p), to_apply=c{level}");
+        format!("c{} {{ p = f32[] parameter(0)\n a = {call}\n b = {call} }}\n", level + 1)
+    };
+    let levels: String = (0..40).map(twice).collect();
+    let text = format!("HloModule m c0 {{ p = f32[] parameter(0) }}\n{levels}");
+    assert!(matches!(read_program(text.as_bytes()), Err(ImportError::Limit(_))));
 }
 
 proptest! {

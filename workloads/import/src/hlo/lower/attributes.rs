@@ -9,7 +9,7 @@ use tpusim_ir::{
 
 use crate::error::Result;
 use crate::hlo::Instruction;
-use crate::hlo::parse::{field, inside, items};
+use crate::hlo::fields::{field, inside, items};
 
 impl Instruction<'_> {
     pub(super) fn text(&self, key: &str) -> Result<&str> {

@@ -1,25 +1,14 @@
 //! Collectives, and the three ways that HLO writes their groups.
 
-use std::sync::Arc;
-
-use itertools::{Itertools, iproduct};
-use tpusim_ir::{AxisRef, DeviceOrder, Groups, Mesh, MeshAxis, OpKind, Value};
+use itertools::Itertools;
+use tpusim_ir::{DeviceOrder, Groups, OpKind, Value};
 
 use super::attributes::nested_numbers;
-use super::{Lowering, call};
+use super::{Lowering, call, meshes};
 use crate::error::Result;
-use crate::hlo::parse::{field, inside, items};
+use crate::groups::Numbering;
+use crate::hlo::fields::{field, inside};
 use crate::hlo::{Instruction, Shape};
-
-/// What the numbers in a group count.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Mode {
-    Replicas,
-    Partitions,
-    /// Replicas, each with all its partitions.
-    WholeReplicas,
-    Devices,
-}
 
 impl<'a> Lowering<'a> {
     pub(super) fn collective(
@@ -126,57 +115,31 @@ impl<'a> Lowering<'a> {
     }
 
     fn groups(&mut self, it: &Instruction, opcode: &str) -> Result<Groups> {
-        let (mode, text) = (mode(it, opcode), groups_text(it));
-        if let Some(known) = self.groups.get(&(text.clone(), mode)) {
+        let (numbering, text) = (numbering(it, opcode), groups_text(it));
+        if let Some(known) = self.groups.get(&(text.clone(), numbering)) {
             return Ok(known.clone());
         }
-        let Some(mut lists) = parse_groups(&text) else {
+        let Some(lists) = parse_groups(&text) else {
             return it.fail(format!("cannot read the groups {text}"));
         };
-        let (replicas, partitions) =
-            (self.builder.module.replica_count as u32, self.builder.module.partition_count as u32);
-        let count = match mode {
-            Mode::Replicas | Mode::WholeReplicas => replicas,
-            Mode::Partitions => partitions,
-            Mode::Devices => replicas * partitions,
+        let groups = match opcode {
+            "collective-permute" => numbering.devices(lists, &self.builder.module),
+            _ => numbering.groups(lists, &self.builder.module),
         };
-        if let Some(member) = lists.iter().flatten().find(|&&member| member >= count) {
-            return it.fail(format!("it names device {member} of {count}"));
-        }
-        if lists.is_empty() && opcode != "collective-permute" {
-            lists.push((0..count).collect());
-        }
-        let map = |list: &Vec<u32>, id: &dyn Fn(u32) -> u32| {
-            list.iter().map(|&member| id(member)).collect_vec()
-        };
-        let groups: Groups = match mode {
-            Mode::Devices => lists.into(),
-            Mode::Replicas => iproduct!(&lists, 0..partitions)
-                .map(|(list, at)| map(list, &|it| it * partitions + at))
-                .collect(),
-            Mode::Partitions => iproduct!(0..replicas, &lists)
-                .map(|(at, list)| map(list, &|it| at * partitions + it))
-                .collect(),
-            Mode::WholeReplicas => lists
-                .iter()
-                .map(|list| {
-                    iproduct!(list, 0..partitions).map(|(it, at)| it * partitions + at).collect()
-                })
-                .collect(),
-        };
-        self.groups.insert((text, mode), groups.clone());
+        let groups = Groups::from(groups.or_else(|problem| it.fail(problem))?);
+        self.groups.insert((text, numbering), groups.clone());
         Ok(groups)
     }
 }
 
-pub(super) fn mode(it: &Instruction, opcode: &str) -> Mode {
+pub(super) fn numbering(it: &Instruction, opcode: &str) -> Numbering {
     match it.attributes.get("channel_id") {
-        None => Mode::Replicas,
-        _ if it.flag("use_global_device_ids") => Mode::Devices,
+        None => Numbering::Replicas,
+        _ if it.flag("use_global_device_ids") => Numbering::Devices,
         _ if opcode.starts_with("all-to-all") || opcode.starts_with("collective-") => {
-            Mode::Partitions
+            Numbering::Partitions
         }
-        _ => Mode::WholeReplicas,
+        _ => Numbering::WholeReplicas,
     }
 }
 
@@ -190,47 +153,12 @@ pub(super) fn groups_text(it: &Instruction) -> String {
 
 /// `{{0,1},{2,3}}`, `[2,2]<=[4]` or `mesh['x'=2,'y'=2] ([2,2]T(1,0)) {'y'}`.
 pub(super) fn parse_groups(text: &str) -> Option<Vec<Vec<u32>>> {
-    let (members, size) = if let Some(rest) = text.strip_prefix("mesh") {
-        mesh_groups(rest)?
-    } else if text.starts_with('[') {
-        let (dims, order) = DeviceOrder::parse_shaped(text)?;
-        (order.to_vec(), *dims.last()?)
-    } else {
+    if text.starts_with("mesh") {
+        return meshes::groups(text);
+    }
+    if !text.starts_with('[') {
         return nested_numbers(text);
-    };
-    Some(members.chunks(size).map(<[u32]>::to_vec).collect())
-}
-
-fn mesh_groups(text: &str) -> Option<(Vec<u32>, usize)> {
-    let parts = items(text, b' ').collect_vec();
-    let axis = |text: &str| {
-        let (name, size) = text.split_once('=')?;
-        Some(MeshAxis { name: name.to_owned(), size: size.parse().ok()? })
-    };
-    let axes: Vec<_> = items(inside(parts.first()?), b',').map(axis).collect::<Option<_>>()?;
-    let sizes = axes.iter().map(|axis| axis.size).join(",");
-    let order = match parts[1..] {
-        [order, _] if inside(order).starts_with('[') => format!("<={}", inside(order)),
-        [order, _] => inside(order).to_owned(),
-        _ => format!("<=[{sizes}]"),
-    };
-    let partitions = DeviceOrder::parse_shaped(&format!("[{sizes}]{order}"))?.1.to_vec();
-    let mesh = Arc::new(Mesh { axes, partitions });
-    let reference = |text: &str| {
-        let Some((name, part)) = text.split_once(":(") else { return mesh.axis_named(text) };
-        let (whole, (pre_size, size)) = (mesh.axis_named(name)?, part.split_once(')')?);
-        let part = AxisRef { pre_size: pre_size.parse().ok()?, size: size.parse().ok()?, ..whole };
-        whole.size.is_multiple_of(part.pre_size.checked_mul(part.size)?).then_some(part)
-    };
-    let along: Vec<_> = items(inside(parts.last()?), b',').map(reference).collect::<Option<_>>()?;
-    let size = along
-        .iter()
-        .try_fold(1usize, |size, axis| size.checked_mul(axis.size as usize))
-        .filter(|&size| size <= mesh.size())?;
-    let offset = |at: usize| {
-        along.iter().map(|&axis| mesh.index_along(&[axis], at) * mesh.stride(axis)).sum::<usize>()
-    };
-    let positions = (0..mesh.size())
-        .sorted_by_cached_key(|&at| (at.wrapping_sub(offset(at)), mesh.index_along(&along, at)));
-    Some((positions.map(|at| mesh.partitions[at]).collect(), size))
+    }
+    let (dims, order) = DeviceOrder::parse_shaped(text)?;
+    Some(order.to_vec().chunks(*dims.last()?).map(<[u32]>::to_vec).collect())
 }

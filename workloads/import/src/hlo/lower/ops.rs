@@ -6,9 +6,10 @@ use tpusim_ir::{
     TriangularSolve, UnaryOp, Value, xla,
 };
 
-use super::{Lowering, aliases, call};
+use super::ports::aliases;
+use super::{Lowering, call};
 use crate::error::{Result, unsupported};
-use crate::hlo::parse::{inside, items, unquote};
+use crate::hlo::fields::{inside, items, unquote};
 use crate::hlo::{Instruction, Shape};
 
 impl<'a> Lowering<'a> {

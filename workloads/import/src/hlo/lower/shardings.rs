@@ -1,30 +1,43 @@
-//! Shardings in HLO: XLA's own, or Shardy's, which JAX carries in frontend attributes.
+//! Shardings in HLO: XLA's tilings, its shardings over named meshes, or Shardy's, which JAX
+//! carries in frontend attributes.
 
 use std::sync::Arc;
 
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use tpusim_ir::{ManualComputation, Mesh, OpKind, Sharding, Value, XlaSharding};
+use tpusim_ir::{Mesh, Sharding, Value, XlaSharding};
 
 use super::Lowering;
-use super::collectives::{Mode, groups_text, mode, parse_groups};
+use super::collectives::{groups_text, numbering, parse_groups};
+use super::meshes::Named;
 use crate::error::{ImportError, Result};
-use crate::hlo::parse::{field, fields, unquote};
-use crate::hlo::{Computation, HloModule, Instruction};
+use crate::groups::{MAX_DEVICES, Numbering};
+use crate::hlo::fields::{field, inside, items, unquote};
+use crate::hlo::{HloModule, Instruction};
 use crate::mlir::{Attr, read_attribute};
-use crate::stablehlo::{MAX_DEVICES, Meshes};
+use crate::stablehlo::Meshes;
 
-pub(super) struct Shardings {
+pub(super) struct Shardings<'a> {
     /// Shardy's meshes. If there are any, XLA's shardings only repeat Shardy's.
     meshes: Meshes,
     declared: Vec<Arc<Mesh>>,
     /// By their text. `meshes` knows attributes by address, so they must stay alive.
     attributes: FxHashMap<String, Attr>,
     converted: FxHashMap<(XlaSharding, usize), Arc<Sharding>>,
+    /// By their text, the shardings that name a mesh: one, or one for each array of a tuple.
+    named: FxHashMap<&'a str, Vec<Stated>>,
+    /// For each result, whether the compiler chooses its sharding. The last stands for the rest.
+    free_results: Vec<bool>,
 }
 
-impl Shardings {
-    pub fn new(hlo: &HloModule) -> Result<Self> {
+/// A tuple may mix XLA's two forms.
+enum Stated {
+    Named(Named),
+    Plain(XlaSharding),
+}
+
+impl<'a> Shardings<'a> {
+    pub fn new(hlo: &'a HloModule) -> Result<Self> {
         let (mut meshes, mut declared) = (Meshes::default(), Vec::new());
         let text = hlo
             .attributes
@@ -38,24 +51,35 @@ impl Shardings {
             let name = text[..start].trim_end().rsplit(['{', ' ', ',']).next().unwrap_or("");
             declared.push(meshes.declare_as(name, &read_attribute(&text[start + 1..end])?)?);
         }
-        Ok(Self {
-            meshes,
-            declared,
-            attributes: FxHashMap::default(),
-            converted: FxHashMap::default(),
-        })
+        let mut named = FxHashMap::default();
+        for it in hlo.computations.iter().flat_map(|it| &it.instructions) {
+            if let Some(text) = it.attributes.get("sharding").filter(|it| !named.contains_key(it)) {
+                named.insert(text, it.read("sharding", "", read_stated)?);
+            }
+        }
+        let free = hlo.attributes.get("allow_spmd_sharding_propagation_to_output").unwrap_or("");
+        let free_results = items(inside(free), b',').map(|flag| flag == "true").collect();
+        let (attributes, converted) = Default::default();
+        Ok(Self { meshes, declared, attributes, converted, named, free_results })
     }
 
     pub fn into_meshes(self) -> Vec<Arc<Mesh>> {
-        let converted = self.converted.into_values().map(|sharding| sharding.mesh.clone());
-        self.declared
-            .into_iter()
-            .chain(converted.unique().sorted_by_key(|mesh| mesh.to_string()))
-            .collect()
+        let converted = self.converted.values().map(|sharding| &sharding.mesh);
+        let used = converted.chain(self.named_meshes()).unique();
+        self.declared.iter().chain(used.sorted_by_key(|mesh| mesh.to_string())).cloned().collect()
+    }
+
+    fn named_meshes(&self) -> impl Iterator<Item = &Arc<Mesh>> {
+        self.named.values().flatten().filter_map(Stated::named).map(Named::mesh)
+    }
+
+    /// The sharding of an instruction's `leaf`th array, if it names a mesh.
+    pub fn named(&self, it: &Instruction, leaf: usize) -> Option<&Named> {
+        stated(&self.named, it, leaf)?.named()
     }
 
     /// Shardy's sharding of the `index`th of some values, from a frontend attribute.
-    fn shardy(
+    pub fn shardy(
         &mut self,
         it: &Instruction,
         key: &str,
@@ -76,13 +100,38 @@ impl Shardings {
     }
 }
 
-fn frontend(it: &Instruction, key: &str) -> Option<String> {
-    fields(it.attributes.get("frontend_attributes")?, b',')
-        .find(|it| it.0 == key)
-        .map(|it| unquote(it.1))
+impl Stated {
+    fn named(&self) -> Option<&Named> {
+        if let Self::Named(named) = self { Some(named) } else { None }
+    }
 }
 
-impl<'a> Lowering<'a> {
+fn read_stated(text: &str) -> Option<Vec<Stated>> {
+    let one = |text: &str| {
+        Named::parse(text).map(Stated::Named).or_else(|| text.parse().ok().map(Stated::Plain))
+    };
+    let is_tuple = inside(text).trim_start().starts_with('{');
+    let leaves = items(if is_tuple { inside(text) } else { text }, b',');
+    // A long tuple has a comment before every fifth element.
+    leaves.map(|leaf| one(&leaf[leaf.find('{')?..])).collect()
+}
+
+fn stated<'s>(
+    all: &'s FxHashMap<&str, Vec<Stated>>,
+    it: &Instruction,
+    leaf: usize,
+) -> Option<&'s Stated> {
+    match &all.get(it.attributes.get("sharding")?)?[..] {
+        [only] => Some(only),
+        leaves => leaves.get(leaf),
+    }
+}
+
+pub(super) fn frontend(it: &Instruction, key: &str) -> Option<String> {
+    field(it.attributes.get("frontend_attributes")?, key, b',').map(unquote)
+}
+
+impl Lowering<'_> {
     /// The header may leave the counts out, and then the shardings and the groups tell them.
     pub(super) fn count_devices(&mut self) -> Result<()> {
         fn reach(sharding: &XlaSharding) -> usize {
@@ -94,9 +143,9 @@ impl<'a> Lowering<'a> {
             }
         }
         let instructions = || self.hlo.computations.iter().flat_map(|it| &it.instructions);
-        let named = |modes: [Mode; 2]| {
+        let named = |modes: [Numbering; 2]| {
             let texts = instructions()
-                .filter(|it| modes.contains(&mode(it, it.opcode)))
+                .filter(|it| modes.contains(&numbering(it, it.opcode)))
                 .map(groups_text)
                 .unique();
             texts
@@ -111,13 +160,14 @@ impl<'a> Lowering<'a> {
                 .and_then(|text| text.parse::<usize>().ok())
                 .filter(|&count| count > 0)
         };
-        let replicas =
-            stated("replica_count").unwrap_or_else(|| named([Mode::Replicas, Mode::WholeReplicas]));
+        let replicas = stated("replica_count")
+            .unwrap_or_else(|| named([Numbering::Replicas, Numbering::WholeReplicas]));
         let partitions = stated("num_partitions").unwrap_or_else(|| {
             let sharded = instructions().filter_map(|it| it.sharding.as_ref()).map(reach);
-            let meshes = self.shardings.declared.iter().map(|mesh| mesh.size());
-            let grouped =
-                named([Mode::Partitions; 2]).max(named([Mode::Devices; 2]).div_ceil(replicas));
+            let meshes = self.shardings.declared.iter().chain(self.shardings.named_meshes());
+            let meshes = meshes.map(|mesh| mesh.size());
+            let grouped = named([Numbering::Partitions; 2])
+                .max(named([Numbering::Devices; 2]).div_ceil(replicas));
             sharded.chain(meshes).fold(grouped, usize::max)
         });
         if replicas.saturating_mul(partitions) > MAX_DEVICES {
@@ -133,20 +183,32 @@ impl<'a> Lowering<'a> {
         &mut self,
         it: &Instruction,
         leaf: usize,
+        rank: usize,
     ) -> Result<Option<Arc<Sharding>>> {
-        let module = &self.builder.module;
-        let is_partitioned =
-            module.is_optimized || self.hlo.computations[self.hlo.entry].name.ends_with("_spmd");
-        if is_partitioned
-            || it.sharding.is_none() && it.attributes.get("frontend_attributes").is_none()
-        {
+        let (module, entry) = (&self.builder.module, &self.hlo.computations[self.hlo.entry]);
+        let is_annotated = it.sharding.is_some()
+            || it.attributes.get("sharding").or(it.attributes.get("frontend_attributes")).is_some();
+        if module.is_optimized || entry.name.ends_with("_spmd") || !is_annotated {
             return Ok(None);
         }
-        let rank = it.shape.leaves()[leaf].0.rank();
         if !self.shardings.declared.is_empty() {
             return self.shardings.shardy(it, "xla.sdy.sharding", leaf, rank);
         }
-        let Some(sharding) = it.sharding.as_ref().and_then(|sharding| sharding.leaf(leaf)) else {
+        let sharding = match stated(&self.shardings.named, it, leaf) {
+            // A `shard_map` takes the shardings of its tiles from those of its whole arrays.
+            Some(Stated::Named(named)) => {
+                return Ok(named.manual_axes.is_empty().then(|| named.of_rank(rank)));
+            }
+            Some(Stated::Plain(sharding)) => Some(sharding),
+            None => it.sharding.as_ref().and_then(|sharding| sharding.leaf(leaf)),
+        };
+        // A tuple needs a sharding for each result, so one that is left open reads as replicated.
+        let free = &self.shardings.free_results;
+        let is_free = it.opcode == "tuple"
+            && std::ptr::eq(it, &entry.instructions[entry.root])
+            && free.get(leaf).or(free.last()) == Some(&true);
+        let Some(sharding) = sharding.filter(|&it| !is_free || *it != XlaSharding::Replicated)
+        else {
             return Ok(None);
         };
         let key = (sharding.clone(), rank);
@@ -166,9 +228,10 @@ impl<'a> Lowering<'a> {
         mut values: Vec<Value>,
     ) -> Result<Vec<Value>> {
         for (leaf, value) in values.iter_mut().enumerate().filter(|_| it.opcode != "parameter") {
-            let Some(sharding) = self.sharding(it, leaf)? else { continue };
+            let rank = self.builder.module[*value].rank();
+            let Some(sharding) = self.sharding(it, leaf, rank)? else { continue };
             let module = &mut self.builder.module;
-            if sharding.dims.len() != module[*value].rank() {
+            if sharding.dims.len() != rank {
                 return it
                     .fail(format!("the sharding {sharding} does not suit {}", module[*value]));
             }
@@ -184,72 +247,5 @@ impl<'a> Lowering<'a> {
             }
         }
         Ok(values)
-    }
-
-    /// JAX writes a `shard_map` as a call between two custom calls that state its shardings.
-    pub(super) fn manual_computation(
-        &mut self,
-        computation: &'a Computation,
-        call: &'a Instruction,
-        operands: &[Value],
-    ) -> Result<Option<Vec<Value>>> {
-        if !call.text("to_apply")?.contains("xla.sdy.manual_computation_body")
-            || self.builder.module.is_optimized
-        {
-            return Ok(None);
-        }
-        let source = |it: &Instruction| {
-            let operand = &computation.instructions[*it.operands.first()?];
-            Some(
-                operand
-                    .tuple_index()
-                    .map_or(operand, |_| &computation.instructions[operand.operands[0]]),
-            )
-        };
-        let before = source(call)
-            .filter(|it| frontend(it, "xla.sdy.in_shardings").is_some())
-            .unwrap_or(call);
-        let mut after = computation.instructions.iter().filter(|it| it.opcode == "custom-call");
-        let after = after
-            .find(|it| source(it).is_some_and(|source| std::ptr::eq(source, call)))
-            .unwrap_or(call);
-        let mut read = |it: &Instruction, key: &str, ranks: Vec<usize>| -> Result<Vec<_>> {
-            let each = ranks
-                .into_iter()
-                .enumerate()
-                .map(|(index, rank)| self.shardings.shardy(it, key, index, rank));
-            each.map(|sharding| sharding?.map_or_else(|| it.fail(format!("it lacks {key}")), Ok))
-                .collect()
-        };
-        let in_shardings = read(
-            before,
-            "xla.sdy.in_shardings",
-            operands.iter().map(|&value| self.builder.module[value].rank()).collect(),
-        )?;
-        let out_shardings = read(
-            after,
-            "xla.sdy.out_shardings",
-            after.shape.leaves().iter().map(|leaf| leaf.0.rank()).collect(),
-        )?;
-        let names = [before, after]
-            .into_iter()
-            .find_map(|it| frontend(it, "xla.sdy.manual_axes"))
-            .unwrap_or_default();
-        let axes = in_shardings
-            .iter()
-            .chain(&out_shardings)
-            .take(1)
-            .flat_map(|sharding| izip!(0.., &sharding.mesh.axes));
-        let manual_axes = axes
-            .filter(|(_, axis)| names.contains(&format!("\"{}\"", axis.name)))
-            .map(|it| it.0)
-            .collect();
-        let body = self.region(self.callee(call, "to_apply")?)?;
-        let kind = OpKind::ManualComputation(Box::new(ManualComputation {
-            in_shardings,
-            out_shardings,
-            manual_axes,
-        }));
-        Ok(Some(self.emit(kind, operands, &after.shape, &[body])))
     }
 }

@@ -53,7 +53,13 @@ impl Parser<'_> {
             | "stablehlo.dot"
             | "stablehlo.dot_algorithm"
             | "stablehlo.channel_handle" => self.untyped_attribute(),
-            _ if self.aliases.contains_key(name) => self.at_alias(name, Self::attribute),
+            _ if self.aliases.contains_key(name) => {
+                if !self.attribute_aliases.contains_key(name) {
+                    let attr = self.at_alias(name, Self::attribute)?;
+                    self.attribute_aliases.insert(name, attr);
+                }
+                Ok(self.attribute_aliases[name].clone())
+            }
             _ => self.input.skip_group().map(|()| Attr::Other(format!("#{name}").into())),
         }
     }
