@@ -6,6 +6,7 @@ use std::str::FromStr;
 use itertools::Itertools;
 use smallvec::SmallVec;
 
+use crate::xla::comma_separated;
 use crate::{Dims, TensorType};
 
 /// Prints and parses as XLA writes it: `{1,0:T(8,128)(2,1)S(1)}`.
@@ -54,7 +55,7 @@ impl FromStr for Layout {
 fn parse(text: &str) -> Option<Layout> {
     let inner = text.strip_prefix('{')?.strip_suffix('}')?;
     let (order, properties) = inner.split_once(':').unwrap_or((inner, ""));
-    let mut layout = Layout { minor_to_major: numbers(order)?, ..Layout::default() };
+    let mut layout = Layout { minor_to_major: comma_separated(order)?, ..Layout::default() };
     let mut key = "";
     for property in properties.split_terminator(')') {
         let (name, arguments) = property.split_once('(').unwrap_or((property, ""));
@@ -62,7 +63,7 @@ fn parse(text: &str) -> Option<Layout> {
         key = if name.is_empty() { key } else { name };
         match key {
             "T" => {
-                let tile: Tile = numbers(&arguments.replace('*', "1"))?;
+                let tile: Tile = comma_separated(&arguments.replace('*', "1"))?;
                 layout.tiles.push(Some(tile).filter(|tile| !tile.contains(&0))?);
             }
             "E" => layout.element_bits = Some(arguments.parse().ok()?),
@@ -71,10 +72,6 @@ fn parse(text: &str) -> Option<Layout> {
         }
     }
     Some(layout)
-}
-
-fn numbers<T: FromStr, C: FromIterator<T>>(list: &str) -> Option<C> {
-    list.split_terminator(',').map(|number| number.trim().parse().ok()).collect()
 }
 
 impl fmt::Display for Layout {

@@ -5,6 +5,7 @@
 
 mod indexing;
 mod ops;
+mod reshape;
 
 use std::fmt;
 

@@ -1,4 +1,7 @@
-//! The names under which XLA's own instructions appear as composites and custom calls.
+//! XLA's spelling: the names under which its own instructions appear as composites and custom
+//! calls, and its lists.
+
+use std::str::FromStr;
 
 /// A composite that the TPU compiler has already made one kernel.
 pub const FUSION: &str = "xla.fusion";
@@ -28,4 +31,9 @@ pub fn is_special_function(name: &str) -> bool {
         erf_inv erfc is_inf is_neg_inf is_pos_inf lgamma mulhi next_after polygamma sinh square tan zeta";
     let function = name.strip_prefix("chlo.").or(name.strip_prefix("mhlo."));
     function.is_some_and(|function| FUNCTIONS.split(' ').any(|known| known == function))
+}
+
+/// Reads a list such as `8,128`.
+pub(crate) fn comma_separated<T: FromStr, C: FromIterator<T>>(list: &str) -> Option<C> {
+    list.split_terminator(',').map(|item| item.trim().parse().ok()).collect()
 }

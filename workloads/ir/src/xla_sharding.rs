@@ -9,6 +9,8 @@ use std::str::FromStr;
 
 use itertools::Itertools;
 
+use crate::xla::comma_separated;
+
 /// Prints and parses as XLA writes it: `{devices=[2,1,4]<=[8] last_tile_dim_replicate}`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum XlaSharding {
@@ -83,26 +85,22 @@ impl DeviceOrder {
             let count = dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim));
             count.filter(|count| (1..=MAX_DEVICES).contains(count))
         };
-        let dims = numbers(dims)?;
+        let dims: Vec<usize> = comma_separated(dims)?;
         let total = count(&dims)?;
         let Some(iota) = rest.strip_prefix("<=[") else {
-            let devices: Vec<u32> = numbers(rest)?;
+            let devices: Vec<u32> = comma_separated(rest)?;
             return (devices.len() == total).then_some((dims, Self::Listed(devices)));
         };
         let (reshape, transpose) = iota.split_once(']')?;
-        let reshape = numbers(reshape)?;
+        let reshape: Vec<usize> = comma_separated(reshape)?;
         let permutation: Vec<usize> = match transpose {
             "" => (0..reshape.len()).collect(),
-            _ => numbers(transpose.strip_prefix("T(")?.strip_suffix(')')?)?,
+            _ => comma_separated(transpose.strip_prefix("T(")?.strip_suffix(')')?)?,
         };
         let valid =
             count(&reshape)? == total && permutation.iter().copied().sorted().eq(0..reshape.len());
         valid.then_some((dims, Self::Iota { reshape, permutation }))
     }
-}
-
-fn numbers<T: FromStr>(list: &str) -> Option<Vec<T>> {
-    list.split_terminator(',').map(|number| number.trim().parse().ok()).collect()
 }
 
 impl XlaSharding {
@@ -164,7 +162,7 @@ fn single(text: &str) -> Option<XlaSharding> {
         _ => {
             let (dims, devices) = DeviceOrder::parse_shaped(first.strip_prefix("devices=")?)?;
             let subgroups: Vec<Subgroup> = match rest.split_once("last_tile_dims={") {
-                Some((_, kinds)) => numbers(kinds.split('}').next()?)?,
+                Some((_, kinds)) => comma_separated(kinds.split('}').next()?)?,
                 None if rest.contains("last_tile_dim_replicate") => vec![Subgroup::Replicated],
                 None => Vec::new(),
             };
