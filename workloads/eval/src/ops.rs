@@ -3,6 +3,8 @@
 //! Most ops need no kernel of their own: a convolution is a dot over a view of windows, and an
 //! all-reduce is a reduction over an all-gather that is itself a view.
 
+mod addressing;
+mod argmax;
 mod collective;
 mod control;
 mod convolution;
@@ -14,7 +16,9 @@ mod groups;
 mod linalg;
 mod manual;
 mod movement;
-mod ragged;
+mod pad;
+mod ragged_all_to_all;
+mod ragged_dot;
 mod random;
 mod reduce;
 mod refusals;
@@ -22,6 +26,7 @@ mod region;
 mod scatter;
 mod single_index;
 mod sort;
+mod take;
 mod typing;
 mod unreduced;
 mod window;
@@ -213,6 +218,7 @@ impl<'a> Lowering<'a> {
             OpKind::Sort { dimension, .. } => {
                 self.sort(x, *dimension, region(), types[0].dims[*dimension])
             }
+            OpKind::Map => self.map(x, region(), &types),
             OpKind::RngBitGenerator(algorithm) => self.random_bits(x[0], *algorithm, &types),
             OpKind::AllReduce(groups) => {
                 op.operands.iter().map(|&x| self.all_reduce(x, groups, region())).collect()
@@ -268,7 +274,6 @@ impl<'a> Lowering<'a> {
             ),
             OpKind::Convolution(numbers) => self.convolution(x[0], x[1], numbers, ty),
             OpKind::SelectAndScatter(window) => self.select_and_scatter(x, window, &op.regions),
-            OpKind::Map => self.map(x, op.regions[0], ty),
             OpKind::Cholesky { lower } => self.cholesky(x[0], *lower),
             OpKind::TriangularSolve(options) => self.triangular_solve(x[0], x[1], *options),
             OpKind::Fft { kind, length } => self.fft(x[0], *kind, length, ty),

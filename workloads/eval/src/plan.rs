@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use tpusim_ir::{Dims, Module, OpId, TensorType};
 
 pub(crate) use self::graph::{Definition, Graph, Scope, inverse};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fused::{Element, Fusion, Monoid};
 use crate::ops::Dense;
 use crate::options::Options;
@@ -159,6 +159,12 @@ impl Step {
             .iter()
             .flat_map(|block| block.captures.iter().copied())
             .filter(move |slot| !is_carried(slot))
+    }
+
+    /// Adds the step's op to an error.
+    #[cold]
+    pub(crate) fn locate(&self, error: Error, module: &Module) -> Error {
+        error.at(|| self.source.map_or_else(|| module.name.clone(), |op| module.describe(op)))
     }
 
     fn reads(&self) -> impl Iterator<Item = Slot> {

@@ -3,13 +3,14 @@
 mod call;
 mod control;
 mod host;
+mod observed;
 mod tight;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) use self::call::Call;
-pub use self::control::{Branches, Observed, Trips};
 pub use self::host::{Host, NoHost};
+pub use self::observed::{Branches, Observed, Trips};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fused;
 use crate::options::Options;
@@ -65,7 +66,7 @@ impl<'a> Machine<'a> {
         self.check_interrupt()?;
         self.clear(&block.unused);
         for step in &block.steps {
-            self.step(step, scratch).map_err(|error| self.located(error, step))?;
+            self.step(step, scratch).map_err(|error| step.locate(error, &self.plan.module))?;
             self.clear(&step.dead);
         }
         results.extend(block.results.iter().map(|&result| self.read(result)));
@@ -194,12 +195,6 @@ impl<'a> Machine<'a> {
 
     fn check_interrupt(&self) -> Result<()> {
         check_interrupt(self.interrupt)
-    }
-
-    #[cold]
-    fn located(&self, error: Error, step: &Step) -> Error {
-        let module = &self.plan.module;
-        error.at(|| step.source.map_or_else(|| module.name.clone(), |op| module.describe(op)))
     }
 }
 

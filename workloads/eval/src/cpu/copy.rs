@@ -100,6 +100,9 @@ pub(crate) fn fits<const N: usize>(
 
 /// Copies an array whose source is contiguous along `across` and whose destination along `row`,
 /// in tiles that use every cache line they touch.
+///
+/// # Safety
+/// That of [`copy_block`].
 unsafe fn copy_tiles(
     size: usize,
     outer: &[Axis<2>],
@@ -187,6 +190,8 @@ pub(crate) unsafe fn copy_block(
     }
 }
 
+/// # Safety
+/// That of [`copy_block`].
 #[inline(never)]
 unsafe fn copy_block_of<T: Copy>(from: *const T, to: *mut T, rows: &Axis<2>, row: &Axis<2>) {
     let size = size_of::<T>() as isize;
@@ -237,6 +242,9 @@ unsafe fn copy_block_of<T: Copy>(from: *const T, to: *mut T, rows: &Axis<2>, row
 }
 
 /// A step that is known when compiling lets the loads be vectors and shuffles.
+///
+/// # Safety
+/// That of [`copy_block`], and `count` must be at least 8.
 #[inline(always)]
 unsafe fn copy_every<T: Copy, const STEP: isize>(from: *const T, to: *mut T, count: usize) {
     for_each_eight(

@@ -33,6 +33,8 @@ pub(crate) unsafe fn transpose_words(
     }
 }
 
+/// # Safety
+/// That of [`transpose_words`], with rows and columns in whole eights.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn tiles_avx2(

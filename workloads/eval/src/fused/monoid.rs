@@ -72,6 +72,10 @@ macro_rules! loops {
 }
 
 impl Monoid {
+    pub(crate) fn sum(dtype: DType) -> Self {
+        Self::of(BinaryOp::Add, dtype).expect("every class has sums")
+    }
+
     /// The loops that compute `op` for `dtype`, in its class.
     pub(crate) fn of(op: BinaryOp, dtype: DType) -> Option<Self> {
         use {BinaryOp::*, DType::*};

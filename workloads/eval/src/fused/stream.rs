@@ -133,6 +133,9 @@ impl Stream {
     }
 
     /// Copies these columns of `rows` rows of one slab, the first of which is at `offset`.
+    ///
+    /// # Safety
+    /// The elements must exist, and `to` must have room for them.
     #[inline(always)]
     unsafe fn copy(
         &self,

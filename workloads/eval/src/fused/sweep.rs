@@ -229,6 +229,8 @@ impl<'a> Sweep<'a> {
         });
     }
 
+    /// # Safety
+    /// The positions must be this task's own, and each register must hold their whole chunks.
     #[inline(always)]
     unsafe fn block(
         &self,

@@ -2,18 +2,19 @@
 //!
 //! An ordinary step costs about a hundred nanoseconds in bookkeeping, far more than the arithmetic
 //! of a recurrence on scalars or short vectors. A tape has none.
-#![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering};
+mod actions;
+
+use std::sync::atomic::AtomicBool;
 
 use smallvec::SmallVec;
 use tpusim_ir::DType;
 
+use self::actions::{Action, Control, Move, Shift, Work};
 use super::machine::{CHUNK, Instruction, Port, Shortcut};
-use super::{Fusion, Monoid, Source};
-use crate::cpu::copy::copy_block;
+use super::{Fusion, Reduction, Source};
 use crate::cpu::walk::{Axis, Walk, coalesce, position_count};
-use crate::matmul::{Job, Product};
+use crate::matmul::Product;
 use crate::tensor::{Layout, Tensor};
 
 /// A view of memory that a tape owns or holds.
@@ -37,55 +38,9 @@ impl Array {
     }
 }
 
-/// An `s32` that moves a window by `stride` bytes a step, up to `highest` steps.
-#[derive(Clone)]
-struct Shift {
-    index: *const i32,
-    highest: i32,
-    stride: isize,
-}
-
-/// This enum has three variants, and a scalar op is found bit by bit: that keeps jump
-/// tables, which cost more than the arithmetic, out of the loop.
-#[repr(u8)]
-enum Action {
-    /// With the addresses of two operands and the result.
-    Scalar(Shortcut, [*mut u32; 3]),
-    Control(Control),
-    Block(Box<Work>),
-}
-
-enum Control {
-    /// Goes on at `to` unless a `pred` or an `s32` has this value.
-    SkipUnless {
-        choice: *const u8,
-        is_pred: bool,
-        value: i32,
-        to: usize,
-    },
-    GoBack(usize),
-    Count(Counter),
-}
-
-enum Work {
-    Compute(Instruction, usize),
-    Move(Move),
-    Reduce(Box<(Monoid, Array, Array, [usize; 2])>),
-    Multiply(Box<Job>),
-}
-
 /// Counts how often the tape passes a place.
 #[derive(Clone, Copy)]
 pub(crate) struct Counter(usize);
-
-struct Move {
-    size: usize,
-    ends: [*mut u8; 2],
-    axes: [Axis<2>; 2],
-    shifts: SmallVec<[Shift; 1]>,
-    /// Which end the shifts move.
-    shifted: usize,
-}
 
 #[derive(Default)]
 pub(crate) struct Tape {
@@ -288,24 +243,30 @@ impl Tape {
             });
         }
         if let (Some(reduction), Some(port)) = (&fusion.reduction, code.reduced) {
-            let (port, dims) = (self.ports[first_port as usize + port], &reduction.dimensions);
-            let (first, end) = (*dims.iter().min()?, dims.iter().max()? + 1);
-            let totals = self
-                .cell(reduction.monoid.class, fusion.result_shapes.last()?)
-                .filter(|_| end - first == dims.len() && port.step != 0)?;
-            let terms =
-                Array { base: port.address, layout: Layout::row_major(&[count]), ..totals.clone() };
-            let groups =
-                [&fusion.dims[first..end], &fusion.dims[end..]].map(|dims| dims.iter().product());
-            let identity = self.hold(
-                Tensor::splat(totals.dtype, &totals.layout.dims, reduction.monoid.identity).ok()?,
-            );
-            self.copy(&identity, &totals)?;
-            let reduce = Work::Reduce(Box::new((reduction.monoid, terms, totals.clone(), groups)));
-            self.actions.push(Action::Block(Box::new(reduce)));
-            results.push(totals);
+            let terms = self.ports[first_port as usize + port];
+            results.push(self.reduce(fusion, reduction, terms)?);
         }
         Some(results)
+    }
+
+    /// Appends a fusion's reduction, if its dimensions are neighbours, and returns the totals.
+    fn reduce(&mut self, fusion: &Fusion, reduction: &Reduction, port: Port) -> Option<Array> {
+        let (dims, count) = (&reduction.dimensions, fusion.dims.iter().product());
+        let (first, end) = (*dims.iter().min()?, dims.iter().max()? + 1);
+        let totals = self
+            .cell(reduction.monoid.class, fusion.result_shapes.last()?)
+            .filter(|_| end - first == dims.len() && port.step != 0)?;
+        let terms =
+            Array { base: port.address, layout: Layout::row_major(&[count]), ..totals.clone() };
+        let groups =
+            [&fusion.dims[first..end], &fusion.dims[end..]].map(|dims| dims.iter().product());
+        let identity = self.hold(
+            Tensor::splat(totals.dtype, &totals.layout.dims, reduction.monoid.identity).ok()?,
+        );
+        self.copy(&identity, &totals)?;
+        let reduce = Work::Reduce(Box::new((reduction.monoid, terms, totals.clone(), groups)));
+        self.actions.push(Action::Block(Box::new(reduce)));
+        Some(totals)
     }
 
     /// Appends a product whose operands and result are among the tape's arrays.
@@ -344,104 +305,5 @@ impl Tape {
             once.run(&AtomicBool::new(false));
         }
         Some(Port { address: cell.base, step: if uniform { 0 } else { CHUNK } })
-    }
-
-    /// Runs to the end, or until `interrupt` is set.
-    pub(crate) fn run(&mut self, interrupt: &AtomicBool) {
-        let mut next = 0;
-        while let Some(action) = self.actions.get(next) {
-            next += 1;
-            // SAFETY: the tape holds all memory. Ports are cells or chunks, windows are clamped to
-            // their arrays, and only cells and tensors without other views are written.
-            unsafe {
-                match action {
-                    &Action::Scalar(op, [a, b, result]) => {
-                        result.write(op.apply(a.read(), b.read()))
-                    }
-                    Action::Block(work) => work.run(self.ports.as_ptr()),
-                    &Action::Control(Control::SkipUnless { choice, is_pred, value, to }) => {
-                        let found = if is_pred {
-                            (choice.read() != 0).into()
-                        } else {
-                            choice.cast::<i32>().read()
-                        };
-                        if found != value {
-                            // Keeps this a branch, which is predicted, and not a conditional move.
-                            next = std::hint::black_box(to);
-                        }
-                    }
-                    Action::Control(Control::GoBack(_)) if interrupt.load(Ordering::Relaxed) => {
-                        return;
-                    }
-                    Action::Control(Control::GoBack(place)) => next = *place,
-                    Action::Control(Control::Count(counter)) => self.counts[counter.0] += 1,
-                }
-            }
-        }
-    }
-}
-
-impl Shortcut {
-    #[inline(always)]
-    fn apply(self, a: u32, b: u32) -> u32 {
-        let (x, y) = (f32::from_bits(a), f32::from_bits(b));
-        let bit = |place: u8| self as u8 >> place & 1 != 0;
-        match (bit(2), bit(1), bit(0)) {
-            (false, false, false) => (x + y).to_bits(),
-            (false, false, true) => (x - y).to_bits(),
-            (false, true, false) => (x * y).to_bits(),
-            (false, true, true) => (x / y).to_bits(),
-            (true, false, false) => a.wrapping_add(b),
-            (true, false, true) => ((a as i32) < b as i32).into(),
-            (true, true, false) => (a as i32 as f32).to_bits(),
-            (true, true, true) => a,
-        }
-    }
-}
-
-impl Work {
-    #[inline(always)]
-    unsafe fn run(&self, ports: *const Port) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                Self::Compute(instruction, count) => {
-                    (instruction.kernel)(instruction, ports, *count)
-                }
-                Self::Move(step) => step.run(),
-                Self::Multiply(job) => job.run(),
-                Self::Reduce(reduce) => {
-                    let (monoid, terms, totals, [reduced, inner]) = &**reduce;
-                    let len =
-                        |array: &Array| array.layout.element_count() * array.dtype.host_bytes();
-                    (monoid.reduce)(
-                        std::slice::from_raw_parts_mut(totals.base, len(totals)),
-                        std::slice::from_raw_parts(terms.base, len(terms)),
-                        *reduced,
-                        *inner,
-                    );
-                }
-            }
-        }
-    }
-}
-
-impl Move {
-    #[inline]
-    unsafe fn run(&self) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let shift = self
-                .shifts
-                .iter()
-                .map(|shift| shift.index.read().min(shift.highest).max(0) as isize * shift.stride)
-                .sum();
-            let [from, to] = [0, 1]
-                .map(|end| self.ends[end].offset(if end == self.shifted { shift } else { 0 }));
-            match (self.size, self.axes[1].size) {
-                (4, 1) => to.cast::<u32>().write(from.cast::<u32>().read()),
-                _ => copy_block(self.size, from, to, &self.axes[0], &self.axes[1]),
-            }
-        }
     }
 }

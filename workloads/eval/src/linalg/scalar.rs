@@ -161,6 +161,9 @@ pub(super) fn multiply<T: Scalar>(
 }
 
 /// A complex product is four real ones, over every other number.
+///
+/// # Safety
+/// The three matrices must be valid, and the result must overlap neither operand.
 unsafe fn multiply_parts(
     dtype: DType,
     [m, k, n]: [usize; 3],

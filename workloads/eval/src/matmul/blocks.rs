@@ -147,6 +147,9 @@ impl Job {
     }
 
     /// Prepares `count` packed rows or panels, `spacing` elements apart, for the bf16 dot instruction.
+    ///
+    /// # Safety
+    /// That many must be packed from `first` on.
     unsafe fn pair_up(
         &self,
         first: *mut u8,
@@ -171,6 +174,9 @@ impl Job {
     }
 
     /// Multiplies a packed strip and block into these rows of the result, given by byte offsets.
+    ///
+    /// # Safety
+    /// Both must be packed, and the rows must be the task's own.
     unsafe fn multiply(
         &self,
         left: *const u8,

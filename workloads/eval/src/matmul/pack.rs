@@ -136,6 +136,8 @@ pub(super) unsafe fn pack(
     }
 }
 
+/// # Safety
+/// That of [`pack`].
 unsafe fn pack_as<S: Copy, T: Copy>(
     from: *const S,
     lines: &Runs,
@@ -203,6 +205,8 @@ unsafe fn pack_as<S: Copy, T: Copy>(
     );
 }
 
+/// # Safety
+/// `len` elements must be readable from `from`, and writable from `to` on.
 #[inline(always)]
 unsafe fn copy<S: Copy, T: Copy>(
     from: *const S,
@@ -237,6 +241,9 @@ unsafe fn copy<S: Copy, T: Copy>(
 const TURNED: usize = 512;
 
 /// Packs `count` contiguous runs of `len` as columns.
+///
+/// # Safety
+/// `T` must have four bytes, `len` must be at most [`TURNED`], and both blocks must be valid.
 #[inline(always)]
 unsafe fn turn<S: Copy, T: Copy>(
     from: *const S,

@@ -25,6 +25,9 @@ impl Spare {
 
     /// Lets `kernel` update this tile, given its start and its rows' offsets, in place of these rows
     /// and pieces of the result.
+    ///
+    /// # Safety
+    /// The rows and pieces must be the task's own, and lie within one tile.
     #[inline]
     pub(super) unsafe fn update(
         &mut self,
@@ -45,6 +48,9 @@ impl Spare {
     }
 
     /// Copies the tile's elements to the result, or from it.
+    ///
+    /// # Safety
+    /// That of [`Self::update`].
     unsafe fn exchange<const STORE: bool>(
         &mut self,
         result: *mut u8,

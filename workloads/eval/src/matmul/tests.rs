@@ -49,12 +49,34 @@ fn check(tiles: Tiles, [batches, m, k, n]: [usize; 4], flips: [bool; 3], update:
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 96,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn every_tile_set_multiplies_like_three_loops(batches in 1..3usize, m in prop_oneof![1..10usize, 1..70usize], k in prop_oneof![1..40usize, 380..800usize], n in 1..220usize, flips: [bool; 3], subtract: bool) {
-        for tiles in [Tiles::best(DType::F32, false), Tiles::best(DType::F32, true), Tiles::portable(DType::F32), tile::twin::paired()] {
-            check(tiles, [batches, m, k, n], flips, if subtract { Update::Subtract } else { Update::Set });
+    fn every_tile_set_multiplies_like_three_loops(
+        batches in 1..3usize,
+        m in prop_oneof![1..10usize, 1..70usize],
+        k in prop_oneof![1..40usize, 380..800usize],
+        n in 1..220usize,
+        flips: [bool; 3],
+        subtract: bool,
+    ) {
+        for tiles in [
+            Tiles::best(DType::F32, false),
+            Tiles::best(DType::F32, true),
+            Tiles::portable(DType::F32),
+            tile::twin::paired(),
+        ] {
+            check(
+                tiles,
+                [batches, m, k, n],
+                flips,
+                if subtract { Update::Subtract } else { Update::Set },
+            );
         }
     }
 }

@@ -44,6 +44,8 @@ trait Vector: Copy {
     unsafe fn subtract(self, other: Self) -> Self;
 }
 
+/// # Safety
+/// The processor must have `V`'s instructions, and the blocks must be as [`Tile`] describes.
 #[inline(always)]
 unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
     depth: usize,

@@ -28,6 +28,9 @@ struct Matrix {
 
 impl Job {
     /// Runs a product in `f32` if it is of this kind, and says whether it did.
+    ///
+    /// # Safety
+    /// That of [`Job::run`].
     pub(super) unsafe fn run_as_vector_products(&self) -> bool {
         let side = usize::from(position_count(&self.rows[0]) <= position_count(&self.columns[0]));
         let (many, few) =
@@ -118,6 +121,8 @@ impl Job {
     }
 }
 
+/// # Safety
+/// The element must exist.
 unsafe fn read((first, encoding): (*const u8, Encoding), offset: isize) -> f32 {
     // SAFETY: the caller's promise.
     unsafe {
@@ -134,6 +139,8 @@ fn widen(bf16: u16) -> f32 {
     f32::from_bits(u32::from(bf16) << 16)
 }
 
+/// # Safety
+/// The places of all totals must be the task's own.
 unsafe fn store(totals: &[f32], result: *mut f32, stride: isize, update: Update) {
     for (index, &total) in totals.iter().enumerate() {
         // SAFETY: the caller's promise.
@@ -148,6 +155,9 @@ unsafe fn store(totals: &[f32], result: *mut f32, stride: isize, update: Update)
 
 impl Matrix {
     /// `factors` is `[depth, vectors]`, and `totals` is `[vectors, count]` with rows of whole eights.
+    ///
+    /// # Safety
+    /// The matrix must be valid, in this encoding.
     unsafe fn multiply(self, encoding: Encoding, factors: &[f32], totals: &mut [f32]) {
         // SAFETY: the caller's promise.
         unsafe {
@@ -159,6 +169,8 @@ impl Matrix {
         }
     }
 
+    /// # Safety
+    /// That of [`Self::multiply`].
     unsafe fn multiply_as<S: Copy>(
         self,
         factors: &[f32],
@@ -210,6 +222,9 @@ impl Matrix {
     }
 
     /// Adds the terms from number `term` on, `N` of them, to every total.
+    ///
+    /// # Safety
+    /// That of [`Self::multiply`], and the terms must exist.
     #[inline(always)]
     unsafe fn add_lines<S: Copy, const N: usize>(
         self,
@@ -255,6 +270,8 @@ impl Matrix {
     }
 }
 
+/// # Safety
+/// Eight elements must be readable.
 #[inline(always)]
 unsafe fn load<S: Copy>(from: *const S, convert: impl Fn(S) -> f32) -> [f32; 8] {
     // SAFETY: the caller's promise.
@@ -273,6 +290,7 @@ fn multiply_add(a: [f32; 8], b: [f32; 8], mut sums: [f32; 8]) -> [f32; 8] {
     sums
 }
 
+/// # Safety
 /// Each row must be as long as the vector.
 #[inline(always)]
 unsafe fn inner_products<S: Copy>(

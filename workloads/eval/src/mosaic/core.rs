@@ -1,5 +1,7 @@
 //! One core of a kernel's launch: its registers, and where it is in the body.
 
+mod halts;
+
 use std::io::Write;
 use std::ops::Range;
 
@@ -7,14 +9,14 @@ use itertools::Itertools;
 use rand::rngs::Xoshiro128PlusPlus;
 use rand::{Rng, SeedableRng};
 use tpusim_ir::mosaic::{
-    Access, Instruction, Mosaic, Origin, Peer, Register, Space, Window, is_integer, sign_extended,
+    Access, Instruction, Mosaic, Peer, Register, Space, Window, is_integer, sign_extended,
 };
 use tpusim_ir::{DType, TensorType};
 
 use super::memory::{Cell, View};
 use super::windows::BlockIndex;
 use super::{Device, Launch};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::fused::{Element, apply};
 use crate::run::check_interrupt;
 use crate::tensor::Tensor;
@@ -346,63 +348,6 @@ impl<'a> Core<'a> {
             true => format!("{:#}", numbers.mapv(|it| it as f32)),
             false => format!("{numbers:#}"),
         })
-    }
-}
-
-/// Errors, which say where the core is.
-impl Core<'_> {
-    fn check(&self, view: &View, access: &str) -> Result<()> {
-        if view.is_outside() { Err(self.out_of_bounds(view.memory, access)) } else { Ok(()) }
-    }
-
-    pub(super) fn out_of_bounds(&self, memory: usize, access: &str) -> Error {
-        let name = self.kernel.describe(memory);
-        self.halted(format!("Out-of-bounds access: {access} of {name} at step {:?}", self.step()))
-    }
-
-    fn halted(&self, cause: String) -> Error {
-        let (name, place) = (&self.kernel.name, self.place());
-        let message = format!("Core halted unexpectedly. {cause}, in the kernel {name} on {place}");
-        Error::new(ErrorKind::Internal, message)
-    }
-
-    pub(super) fn describe_wait(&self) -> String {
-        let instruction = self.frames.last().and_then(|frame| frame.code.get(frame.next));
-        let wait = instruction.and_then(|it| self.awaited(it).ok()?).map(|(view, amount)| {
-            let semaphore = self.semaphore(view.memory, view.layout.offset as usize);
-            format!("{amount} on {semaphore}, which has {}", self.count(&view).unwrap_or(0))
-        });
-        format!("{} waits at step {:?} for {}", self.place(), self.step(), wait.unwrap_or_default())
-    }
-
-    pub(super) fn check_semaphores(&self) -> Result<()> {
-        for (index, memory) in self.kernel.memories.iter().enumerate() {
-            if memory.space == Space::Semaphore && matches!(memory.origin, Origin::Scratch { .. }) {
-                let counts = self.memories[index].lock().integers();
-                if let Some((element, count)) = counts.into_iter().find_position(|&it| it != 0) {
-                    let semaphore = self.semaphore(index, element);
-                    return Err(self.halted(format!(
-                        "Semaphore has a nonzero value upon exit from a Mosaic kernel: {semaphore} has {count}"
-                    )));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn semaphore(&self, memory: usize, element: usize) -> String {
-        format!("semaphore {element} of {}", self.kernel.describe(memory))
-    }
-
-    fn step(&self) -> Vec<i64> {
-        self.kernel.grid.iter().filter_map(|axis| self.integer(axis.index).ok()).collect()
-    }
-
-    fn place(&self) -> String {
-        match self.kernel.has_effects && self.device.memories.len() > 1 {
-            true => format!("core {} of device {}", self.index, self.device.number),
-            false => format!("device {}", self.device.number),
-        }
     }
 }
 

@@ -10,6 +10,7 @@ use super::groups::Groups;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fused::Monoid;
 use crate::plan::Slot;
+use crate::run::Call;
 use crate::tensor::Tensor;
 
 impl Lowering<'_> {
@@ -135,13 +136,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn all_sum(&mut self, x: Slot, members: &tpusim_ir::Groups) -> Result<Slot> {
-        let dtype = self.graph[x].dtype;
-        self.all_reduce_with(
-            x,
-            members,
-            Monoid::of(BinaryOp::Add, dtype)
-                .ok_or_else(|| Error::invalid(format!("{dtype} has no sums")))?,
-        )
+        self.all_reduce_with(x, members, Monoid::sum(self.graph[x].dtype))
     }
 
     pub(super) fn reduce_scatter(
@@ -172,13 +167,12 @@ impl Lowering<'_> {
         let (grid, mut sources) = (self.grid.clone(), vec![None; self.grid.iter().product()]);
         pairs.for_each(|(source, target)| sources[target as usize] = Some(source as usize));
         self.graph.kernel(&[x], self.graph[x].clone(), move |call| {
-            let active = call.active_devices().unwrap_or_default();
-            if let Some(target) = (0..active.len()).find(|&target| active[target] && sources[target].is_some_and(|source| !active[source])) {
-                let message = format!("deadlock: device {target} waits for device {}, whose control flow does not reach the permute", sources[target].unwrap_or(0));
-                return Err(Error::new(ErrorKind::FailedPrecondition, message));
-            }
+            require_senders(call, &sources)?;
             let x = call.take_first();
-            let offsets: Vec<_> = sources.iter().map(|source| source.map(|source| x.lane_offset(&grid, source))).collect();
+            let offsets: Vec<_> = sources
+                .iter()
+                .map(|source| source.map(|source| x.lane_offset(&grid, source)))
+                .collect();
             x.relocate(&grid, &offsets)
         })
     }
@@ -191,5 +185,20 @@ impl Lowering<'_> {
         let tensor =
             Tensor::from_elements(DType::U32, &self.grid, &numbers)?.with_lanes(self.grid.len());
         Ok(self.graph.constant(tensor.merge_equal_lanes()?))
+    }
+}
+
+/// Refuses a permute that some target reaches and its source does not.
+fn require_senders(call: &Call, sources: &[Option<usize>]) -> Result<()> {
+    let Some(active) = call.active_devices() else { return Ok(()) };
+    let mut pairs = sources.iter().enumerate().filter_map(|(target, &it)| Some((it?, target)));
+    match pairs.find(|&(source, target)| active[target] && !active[source]) {
+        Some((source, target)) => Err(Error::new(
+            ErrorKind::FailedPrecondition,
+            format!(
+                "deadlock: device {target} waits for device {source}, whose control flow does not reach the permute"
+            ),
+        )),
+        None => Ok(()),
     }
 }

@@ -52,7 +52,7 @@ impl Lowering<'_> {
     fn arm(&mut self, choice: Slot, arms: usize) -> Result<Slot> {
         let graph = &mut self.graph;
         if graph[choice].dtype == DType::Pred {
-            let is_second = graph.element(Element::Unary(UnaryOp::Not), &[choice], DType::Pred)?;
+            let is_second = graph.unary(UnaryOp::Not, choice)?;
             return graph.convert(is_second, DType::S32);
         }
         if let Definition::Single(Element::Convert, flag) = *graph.definition(choice)

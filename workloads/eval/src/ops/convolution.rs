@@ -5,7 +5,7 @@ use tpusim_ir::{Convolution, Dims, Dot, TensorType, WindowDimension};
 use super::Lowering;
 use super::dot::{Contraction, Passes};
 use crate::error::Result;
-use crate::plan::{Slot, inverse};
+use crate::plan::Slot;
 
 impl Lowering<'_> {
     pub(super) fn convolution(
@@ -140,31 +140,5 @@ impl Lowering<'_> {
         let interleaved = self.concatenate(&phases, output + 1, ty.with_dims(&stacked));
         let whole = self.graph.reshape(interleaved, &dims);
         Ok(self.crop(whole, &ty.dims))
-    }
-
-    /// Cuts a dimension into `parts`, which become a new first dimension.
-    pub(super) fn split_off(&mut self, x: Slot, dimension: usize, parts: usize) -> Slot {
-        let mut dims = self.graph[x].dims.clone();
-        dims[dimension] /= parts;
-        dims.insert(dimension, parts);
-        let split = self.graph.reshape(x, &dims);
-        let order: Dims = [dimension]
-            .into_iter()
-            .chain((0..dims.len()).filter(|&dim| dim != dimension))
-            .collect();
-        self.graph.transpose(split, &order)
-    }
-
-    /// The reverse of `split_off`.
-    pub(super) fn merge_into(&mut self, x: Slot, dimension: usize) -> Slot {
-        let mut dims = self.graph[x].dims.clone();
-        let order: Dims = [dimension]
-            .into_iter()
-            .chain((0..dims.len()).filter(|&dim| dim != dimension))
-            .collect();
-        let moved = self.graph.transpose(x, &inverse(&order));
-        let parts = dims.remove(0);
-        dims[dimension] *= parts;
-        self.graph.reshape(moved, &dims)
     }
 }

@@ -1,17 +1,19 @@
 //! `dot_general`, with the rounding of a TPU's matrix unit.
-#![allow(unsafe_code)]
+
+mod dense;
 
 use std::sync::Arc;
 
 use tpusim_ir::{BinaryOp, DType, Dims, Dot, Precision, TensorType, UnaryOp};
 
+pub(crate) use self::dense::Dense;
+use self::dense::Places;
+pub(super) use self::dense::multiply_into;
 use super::Lowering;
-use crate::cpu::walk::{Axes, Axis};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fused::{Element, Monoid, class, squeezed};
-use crate::matmul::{Encoding, Product, Update};
-use crate::plan::{Role, Slot, inverse};
-use crate::tensor::{Layout, Tensor};
+use crate::matmul::Encoding;
+use crate::plan::{Role, Slot};
 
 /// How much of its `f32` operands a product sees.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,17 +118,12 @@ impl Lowering<'_> {
         contraction: &Contraction,
         dtype: DType,
     ) -> Result<Slot> {
-        let mut part =
-            |op, x| self.graph.element(Element::Unary(op), &[x], self.graph[x].dtype.real());
-        let (a, b) = (part(UnaryOp::Real, operands[0])?, part(UnaryOp::Imag, operands[0])?);
-        let (c, d) = (part(UnaryOp::Real, operands[1])?, part(UnaryOp::Imag, operands[1])?);
+        let ([a, b], [c, d]) = (self.graph.parts(operands[0])?, self.graph.parts(operands[1])?);
         let mut product = |x, y| self.contract([x, y], contraction, dtype.real());
         let (ac, bd, ad, bc) = (product(a, c)?, product(b, d)?, product(a, d)?, product(b, c)?);
-        let parts = [
-            self.graph.binary(BinaryOp::Subtract, ac, bd)?,
-            self.graph.binary(BinaryOp::Add, ad, bc)?,
-        ];
-        self.graph.element(Element::Binary(BinaryOp::Complex), &parts, dtype)
+        let real = self.graph.binary(BinaryOp::Subtract, ac, bd)?;
+        let imaginary = self.graph.binary(BinaryOp::Add, ad, bc)?;
+        self.graph.complex(real, imaginary)
     }
 
     /// The nearest bf16, as an `f32`, if `x` is an `f32`.
@@ -217,135 +214,10 @@ impl Lowering<'_> {
             *factor = self.graph.convert(spread, sums)?;
         }
         let terms = self.graph.binary(BinaryOp::Multiply, factors[0], factors[1])?;
-        let add = Monoid::of(BinaryOp::Add, sums)
-            .ok_or_else(|| Error::invalid(format!("{sums} has no sums")))?;
-        self.graph.reduce(add, terms, &(places.rank..places.dims.len()).collect::<Dims>())
+        self.graph.reduce(
+            Monoid::sum(sums),
+            terms,
+            &(places.rank..places.dims.len()).collect::<Dims>(),
+        )
     }
-}
-
-/// A product's loops: the result's dimensions, then the contracted ones.
-struct Places {
-    dims: Dims,
-    /// Of the result.
-    rank: usize,
-    /// The loop of each dimension of each operand.
-    operands: [Dims; 2],
-}
-
-impl Places {
-    fn new([lhs, rhs]: [&TensorType; 2], numbers: &Dot) -> Self {
-        let (lhs_free, rhs_free) = (numbers.lhs_free(lhs.rank()), numbers.rhs_free(rhs.rank()));
-        let (batches, rank) = (
-            numbers.lhs_batching.len(),
-            numbers.lhs_batching.len() + lhs_free.len() + rhs_free.len(),
-        );
-        let mut dims = Dims::from_elem(0, rank + numbers.lhs_contracting.len());
-        let mut place = |ty: &TensorType, groups: [(&[usize], usize); 3]| {
-            let mut places = Dims::from_elem(0, ty.rank());
-            for (&dim, place) in
-                groups.into_iter().flat_map(|(group, first)| group.iter().zip(first..))
-            {
-                (places[dim], dims[place]) = (place, ty.dims[dim]);
-            }
-            places
-        };
-        let operands = [
-            place(
-                lhs,
-                [
-                    (&numbers.lhs_batching, 0),
-                    (&lhs_free, batches),
-                    (&numbers.lhs_contracting, rank),
-                ],
-            ),
-            place(
-                rhs,
-                [
-                    (&numbers.rhs_batching, 0),
-                    (&rhs_free, batches + lhs_free.len()),
-                    (&numbers.rhs_contracting, rank),
-                ],
-            ),
-        ];
-        Self { dims, rank, operands }
-    }
-}
-
-/// A product that goes to the matrix kernels.
-pub(crate) struct Dense {
-    encodings: [Encoding; 2],
-    places: Places,
-    sums: DType,
-}
-
-impl Dense {
-    /// `order` is that of the result's dimensions in memory.
-    fn multiply(&self, operands: &[Tensor], order: &[usize]) -> Result<Tensor> {
-        let mut stored = crate::tensor::common_lanes(operands);
-        let lanes = stored.len();
-        stored.extend(order.iter().map(|&dim| self.places.dims[dim]));
-        let mut result = Tensor::new(self.sums, &stored)?.view(|layout| {
-            layout.pick((0..lanes).chain(inverse(order).iter().map(|dim| lanes + dim)))
-        });
-        let operands = [0, 1].map(|side| (operands[side].first_element(), &operands[side].layout));
-        let product = self.product(operands, result.first_element_mut(), &result.layout);
-        // SAFETY: the axes are the tensors' own, and the result is new.
-        unsafe { product.run() };
-        Ok(result.with_lanes(lanes))
-    }
-
-    /// Lanes are batches, or more rows where devices share the other operand.
-    pub(crate) fn product(
-        &self,
-        operands: [(*const u8, &Layout); 2],
-        result: *mut u8,
-        layout: &Layout,
-    ) -> Product {
-        let (places, lanes) = (&self.places, layout.rank() - self.places.rank);
-        let sizes = layout.dims[..lanes].iter().chain(&places.dims);
-        let mut axes: Axes<3> = sizes.map(|&size| Axis { size, strides: [0; 3] }).collect();
-        for (side, (_, operand)) in operands.iter().enumerate() {
-            let own = &places.operands[side];
-            let loops =
-                (0..operand.rank() - own.len()).chain(own.iter().map(|place| lanes + place));
-            for (dim, place) in loops.enumerate().filter(|(dim, _)| operand.dims[*dim] > 1) {
-                axes[place].strides[side] = operand.strides[dim];
-            }
-        }
-        axes.iter_mut().zip(&layout.strides).for_each(|(axis, &stride)| axis.strides[2] = stride);
-        let depth = axes
-            .drain(layout.rank()..)
-            .map(|Axis { size, strides: [lhs, rhs, _] }| Axis { size, strides: [lhs, rhs] })
-            .collect();
-        let operands = [0, 1].map(|side| (operands[side].0, self.encodings[side]));
-        Product { dtype: self.sums, operands, result, update: Update::Set, outer: axes, depth }
-    }
-}
-
-/// Sets a window of `result` to the product of two matrices that are each `[depth, free]`.
-pub(super) fn multiply_into(
-    result: &mut Tensor,
-    window: &Layout,
-    operands: [&Tensor; 2],
-    encodings: [Encoding; 2],
-) {
-    let [lhs, rhs] = operands.map(|operand| &operand.layout);
-    assert!(lhs.dims[0] == rhs.dims[0] && window.dims[..] == [lhs.dims[1], rhs.dims[1]]);
-    let outer = [
-        Axis { size: lhs.dims[1], strides: [lhs.strides[1], 0, window.strides[0]] },
-        Axis { size: rhs.dims[1], strides: [0, rhs.strides[1], window.strides[1]] },
-    ];
-    let (dtype, start) = (result.dtype, window.offset as usize * result.element_size());
-    let product = Product {
-        dtype,
-        operands: [0, 1].map(|side| (operands[side].first_element(), encodings[side])),
-        result: result.storage_mut()[start..].as_mut_ptr(),
-        update: Update::Set,
-        outer: outer.into_iter().collect(),
-        depth: [Axis { size: lhs.dims[0], strides: [lhs.strides[0], rhs.strides[0]] }]
-            .into_iter()
-            .collect(),
-    };
-    // SAFETY: the axes are the tensors' own, and nothing else sees the result's buffer.
-    unsafe { product.run() };
 }

@@ -12,7 +12,6 @@ use tpusim_ir::{BinaryOp, DType, Dims, FftKind, TensorType};
 use super::Lowering;
 use crate::cpu::threads::for_each_chunk;
 use crate::error::{Error, Result};
-use crate::fused::Element;
 use crate::plan::{Slot, inverse};
 use crate::tensor::Tensor;
 
@@ -70,11 +69,9 @@ impl Lowering<'_> {
         if real {
             return self.graph.binary(BinaryOp::Multiply, x, scale);
         }
-        let [re, im] = [tpusim_ir::UnaryOp::Real, tpusim_ir::UnaryOp::Imag].map(|op| {
-            let part = self.graph.element(Element::Unary(op), &[x], ty.dtype.real())?;
-            self.graph.binary(BinaryOp::Multiply, part, scale)
-        });
-        self.graph.element(Element::Binary(BinaryOp::Complex), &[re?, im?], ty.dtype)
+        let [re, im] =
+            self.graph.parts(x)?.map(|it| self.graph.binary(BinaryOp::Multiply, it, scale));
+        self.graph.complex(re?, im?)
     }
 
     /// Transforms the last dimension, without normalizing.

@@ -4,12 +4,12 @@ use ndarray::ArrayViewMut2;
 use num_complex::{Complex32, Complex64};
 use parking_lot::Mutex;
 use smallvec::smallvec;
-use tpusim_ir::{BinaryOp, DType, Dims, TensorType, Transposition, TriangularSolve, UnaryOp};
+use tpusim_ir::{DType, Dims, TensorType, Transposition, TriangularSolve, UnaryOp};
 
 use super::Lowering;
 use crate::cpu::threads::for_each_task;
 use crate::error::{Error, Result};
-use crate::fused::{Element, class};
+use crate::fused::class;
 use crate::linalg::{self, Scalar};
 use crate::plan::{Slot, Slots};
 use crate::tensor::Tensor;
@@ -200,15 +200,12 @@ impl Lowering<'_> {
     }
 
     fn conjugate(&mut self, x: Slot) -> Result<Slot> {
-        let (dtype, graph) = (self.graph[x].dtype, &mut self.graph);
-        if !dtype.is_complex() {
+        if !self.graph[x].dtype.is_complex() {
             return Ok(x);
         }
-        let [real, imaginary] = [UnaryOp::Real, UnaryOp::Imag]
-            .map(|op| graph.element(Element::Unary(op), &[x], dtype.real()));
-        let negated =
-            graph.element(Element::Unary(UnaryOp::Negate), &[imaginary?], dtype.real())?;
-        graph.element(Element::Binary(BinaryOp::Complex), &[real?, negated], dtype)
+        let [real, imaginary] = self.graph.parts(x)?;
+        let negated = self.graph.unary(UnaryOp::Negate, imaginary)?;
+        self.graph.complex(real, negated)
     }
 
     /// Solves each matrix of the first operand in place. The solver also gets its part of the other

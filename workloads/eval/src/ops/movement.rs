@@ -1,11 +1,11 @@
 //! Ops that move elements without looking at them.
 
-use tpusim_ir::{Dims, Padding, TensorType};
+use tpusim_ir::{Dims, TensorType};
 
 use super::Lowering;
 use crate::error::Result;
 use crate::fused::{Element, class};
-use crate::plan::{Role, Slot};
+use crate::plan::{Role, Slot, inverse};
 use crate::tensor::{Layout, Tensor, common_lanes};
 
 impl Lowering<'_> {
@@ -41,6 +41,26 @@ impl Lowering<'_> {
     /// The first `dims` elements of each dimension.
     pub(super) fn crop(&mut self, x: Slot, dims: &[usize]) -> Slot {
         self.slice(x, &Dims::from_elem(0, dims.len()), dims, &Dims::from_elem(1, dims.len()))
+    }
+
+    /// Cuts a dimension into `parts`, which become a new first dimension.
+    pub(super) fn split_off(&mut self, x: Slot, dimension: usize, parts: usize) -> Slot {
+        let mut dims = self.graph[x].dims.clone();
+        dims[dimension] /= parts;
+        dims.insert(dimension, parts);
+        let split = self.graph.reshape(x, &dims);
+        let order = to_front(dimension, dims.len());
+        self.graph.transpose(split, &order)
+    }
+
+    /// The reverse of `split_off`.
+    pub(super) fn merge_into(&mut self, x: Slot, dimension: usize) -> Slot {
+        let mut dims = self.graph[x].dims.clone();
+        let order = to_front(dimension, dims.len());
+        let moved = self.graph.transpose(x, &inverse(&order));
+        let parts = dims.remove(0);
+        dims[dimension] *= parts;
+        self.graph.reshape(moved, &dims)
     }
 
     /// The operands that are indices, less those of dimensions that the window fills: those are
@@ -119,32 +139,6 @@ impl Lowering<'_> {
         })
     }
 
-    pub(super) fn pad(&mut self, x: Slot, value: Slot, padding: &Padding) -> Slot {
-        let own = self.graph[x].dims.clone();
-        let spans: Vec<_> = (0..own.len())
-            .map(|dim| {
-                Span::new(own[dim], padding.low[dim], padding.high[dim], padding.interior[dim])
-            })
-            .collect();
-        let [skipped, kept, dims] =
-            [|span: &Span| span.skipped, |span: &Span| span.count, |span: &Span| span.extent]
-                .map(|part| spans.iter().map(part).collect::<Dims>());
-        if kept.contains(&0) {
-            return self.graph.broadcast(value, &dims, &[]);
-        }
-        let x = self.slice(x, &skipped, &kept, &Dims::from_elem(1, own.len()));
-        if kept == dims {
-            return x;
-        }
-        let (ty, filler) = (
-            self.graph[x].with_dims(&dims),
-            self.graph.reshape(value, &Dims::from_elem(1, own.len())),
-        );
-        self.graph.batched(&[x, filler], &[ty], Vec::new(), move |call, lanes| {
-            Ok(vec![pad(&call.operands[0], &call.operands[1], lanes, &spans)?])
-        })[0]
-    }
-
     pub(super) fn bitcast(&mut self, x: Slot, ty: TensorType) -> Result<Slot> {
         let (from, to) = (self.graph[x].dtype, ty.dtype);
         let ty = if from.bits() == to.bits() { self.graph[x].with_dtype(to) } else { ty };
@@ -164,6 +158,11 @@ impl Lowering<'_> {
             Ok(result.with_lanes(x.lanes))
         }))
     }
+}
+
+/// The permutation that makes `dimension` the first.
+fn to_front(dimension: usize, rank: usize) -> Dims {
+    [dimension].into_iter().chain((0..rank).filter(|&dim| dim != dimension)).collect()
 }
 
 /// Where in `x`'s buffer one lane's window starts. Indices are clamped so that it fits.
@@ -193,65 +192,6 @@ pub(super) fn concatenate(parts: &[Tensor], dimension: usize) -> Result<Tensor> 
         result.assign(&window, part);
         window.offset += part.dims()[dimension] as isize * window.strides[dimension];
     }
-    Ok(result)
-}
-
-/// Where one dimension's elements land in a padded array.
-struct Span {
-    extent: usize,
-    /// Elements that negative padding removes from the front.
-    skipped: usize,
-    count: usize,
-    start: usize,
-    step: usize,
-}
-
-impl Span {
-    fn new(size: usize, low: i64, high: i64, interior: usize) -> Self {
-        let (size, low, step) = (size as i128, i128::from(low), interior as i128 + 1);
-        let extent =
-            (low + i128::from(high) + if size == 0 { 0 } else { (size - 1) * step + 1 }).max(0);
-        let skipped = ((-low).max(0) + step - 1) / step;
-        let start = low + skipped * step;
-        let count = (size - skipped).min((extent - start + step - 1) / step).max(0);
-        Self {
-            extent: extent as usize,
-            skipped: skipped as usize,
-            count: count as usize,
-            start: start as usize,
-            step: step as usize,
-        }
-    }
-}
-
-fn pad(x: &Tensor, value: &Tensor, lanes: usize, spans: &[Span]) -> Result<Tensor> {
-    let dims: Vec<_> =
-        x.dims()[..lanes].iter().copied().chain(spans.iter().map(|span| span.extent)).collect();
-    let mut result = Tensor::new(x.dtype, &dims)?;
-    let mut inside = result.layout.clone();
-    let mut fill = |window: &Layout| {
-        let filler = value.clone().view(|layout| {
-            (lanes..dims.len()).for_each(|dim| layout.stretch(dim, window.dims[dim]))
-        });
-        result.assign(window, &filler);
-    };
-    let has_holes = spans.iter().any(|span| span.step > 1);
-    if has_holes {
-        fill(&inside);
-    }
-    for (dim, span) in (lanes..).zip(spans) {
-        let end = span.start + span.count;
-        for (start, count) in [(0, span.start), (end, span.extent - end)]
-            .into_iter()
-            .filter(|edge| !has_holes && edge.1 > 0)
-        {
-            let mut edge = inside.clone();
-            edge.slice(dim, start, count, 1);
-            fill(&edge);
-        }
-        inside.slice(dim, span.start, span.count, span.step);
-    }
-    result.assign(&inside, x);
     Ok(result)
 }
 

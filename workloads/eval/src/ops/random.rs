@@ -9,7 +9,6 @@ use tpusim_ir::{BinaryOp, DType, Dims, RngAlgorithm, RngDistribution, TensorType
 use super::Lowering;
 use crate::cpu::threads::for_each_chunk;
 use crate::error::{Error, Result};
-use crate::fused::Element;
 use crate::plan::{Op, Role, Slot, Slots};
 use crate::tensor::Tensor;
 
@@ -33,11 +32,8 @@ impl Lowering<'_> {
             ty.with_dtype(if ty.dtype.bits() == 64 { DType::U64 } else { DType::U32 }),
             algorithm == RngAlgorithm::ThreeFry,
         );
-        let blocks = match (threefry, words.dtype) {
-            (true, DType::U32) => paired_shape(&ty.dims).0.iter().product::<usize>() / 2,
-            (true, _) => ty.element_count(),
-            (false, _) => words.host_bytes().div_ceil(16),
-        };
+        let blocks =
+            if threefry { threefry_blocks(&words) } else { words.host_bytes().div_ceil(16) };
         let next = self.graph.kernel(&[state], state_type, move |call| {
             let mut state = call.take_first().into_writable()?;
             let len = state.shape()[0];
@@ -86,7 +82,7 @@ impl Lowering<'_> {
         let scaled = self.graph.binary(BinaryOp::Multiply, factor, scale)?;
         let mut value = self.graph.binary(BinaryOp::Add, scaled, a)?;
         if !ty.dtype.is_float() {
-            value = self.graph.element(Element::Unary(UnaryOp::Floor), &[value], DType::F64)?;
+            value = self.graph.unary(UnaryOp::Floor, value)?;
         }
         let value = self.graph.convert(value, ty.dtype)?;
         if distribution == RngDistribution::Normal {
@@ -125,14 +121,14 @@ impl Lowering<'_> {
         let (minus_two, turn) =
             (self.number(DType::F64, -2.0)?, self.number(DType::F64, std::f64::consts::TAU)?);
         let graph = &mut self.graph;
-        let negated = graph.element(Element::Unary(UnaryOp::Negate), &[unit], DType::F64)?;
-        let log = graph.element(Element::Unary(UnaryOp::LogPlusOne), &[negated], DType::F64)?;
+        let negated = graph.unary(UnaryOp::Negate, unit)?;
+        let log = graph.unary(UnaryOp::LogPlusOne, negated)?;
         let (square, angle) = (
             graph.binary(BinaryOp::Multiply, log, minus_two)?,
             graph.binary(BinaryOp::Multiply, other, turn)?,
         );
-        let radius = graph.element(Element::Unary(UnaryOp::Sqrt), &[square], DType::F64)?;
-        let cosine = graph.element(Element::Unary(UnaryOp::Cosine), &[angle], DType::F64)?;
+        let radius = graph.unary(UnaryOp::Sqrt, square)?;
+        let cosine = graph.unary(UnaryOp::Cosine, angle)?;
         graph.binary(BinaryOp::Multiply, radius, cosine)
     }
 }
@@ -147,14 +143,17 @@ fn paired_shape(dims: &[usize]) -> (Dims, usize) {
     (dims, dim)
 }
 
+/// How many counters an array of `u32` or `u64` takes.
+fn threefry_blocks(ty: &TensorType) -> usize {
+    match ty.dtype {
+        DType::U64 => ty.element_count(),
+        _ => paired_shape(&ty.dims).0.iter().product::<usize>() / 2,
+    }
+}
+
 fn threefry_bits(state: &[u64], ty: &TensorType) -> Result<Tensor> {
     let (mut dims, dim) = paired_shape(&ty.dims);
-    let count = if ty.dtype == DType::U64 {
-        ty.element_count()
-    } else {
-        dims.iter().product::<usize>() / 2
-    };
-    let mut pairs = Tensor::new(DType::U64, &[count])?;
+    let mut pairs = Tensor::new(DType::U64, &[threefry_blocks(ty)])?;
     for_each_chunk(pairs.elements_mut::<u64>(), 4096, &|task, pairs| {
         pairs
             .iter_mut()

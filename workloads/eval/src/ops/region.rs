@@ -52,17 +52,18 @@ impl Lowering<'_> {
         Monoid::of(self.combining_op(region)?, self.module[self.module[region].results[0]].dtype)
     }
 
+    /// Applies a region to the operands, element by element.
     pub(super) fn map(
         &mut self,
         operands: &[Slot],
         region: RegionId,
-        ty: TensorType,
-    ) -> Result<Slot> {
+        types: &[TensorType],
+    ) -> Result<Slots> {
         let block = self.region_block(region)?;
-        Ok(self.graph.batched(operands, &[ty], vec![block], |call, _| {
+        Ok(self.graph.batched(operands, types, vec![block], |call, _| {
             let arguments = std::mem::take(call.operands);
             call.apply(0, arguments)
-        })[0])
+        }))
     }
 }
 

@@ -6,11 +6,12 @@ use smallvec::smallvec;
 use tpusim_ir::{BinaryOp, Dims, OpKind, RegionId, Scatter, UnaryOp, other_dimensions};
 
 use super::Lowering;
-use super::gather::{Addressing, take};
+use super::addressing::Addressing;
 use super::region::definition;
+use super::take::take;
 use crate::cpu::walk::{Axis, all_offsets};
 use crate::error::Result;
-use crate::fused::{Element, Monoid};
+use crate::fused::Monoid;
 use crate::plan::{Slot, Slots};
 use crate::run::Call;
 use crate::tensor::Tensor;
@@ -69,7 +70,7 @@ impl Lowering<'_> {
             op.kind == OpKind::Binary(BinaryOp::Subtract) && op.operands[..] == body.parameters
         });
         let monoid = if subtracts {
-            updates[0] = self.graph.element(Element::Unary(UnaryOp::Negate), &updates, ty.dtype)?;
+            updates[0] = self.graph.unary(UnaryOp::Negate, updates[0])?;
             Monoid::of(BinaryOp::Add, ty.dtype)
         } else {
             self.monoid(region)

@@ -4,7 +4,7 @@
 use tpusim_ir::{BinaryOp, Comparison, DType, TensorType};
 
 use super::Lowering;
-use super::gather::Addressing;
+use super::addressing::Addressing;
 use crate::error::Result;
 use crate::plan::Slot;
 

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tpusim_ir::{DType, Dims, Module};
 
 use super::{Block, Definition, Graph, Op, Slot, Slots, Step};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fused::{Compiler, Element, Fusion, Reduction, Register, Source, squeezed};
 
 /// Bounds what is quadratic in a fusion's operands and results.
@@ -204,7 +204,8 @@ impl Fuser<'_> {
                 Op::Element(element) => {
                     let result =
                         compiler.apply(*element, &operands, last.dtype, graph[output].dtype);
-                    registers.insert(output, result.map_err(|error| self.located(error, member))?);
+                    registers
+                        .insert(output, result.map_err(|error| member.locate(error, self.module))?);
                 }
                 Op::Reduce(reduce) => {
                     let dimensions = reduce
@@ -287,12 +288,6 @@ impl Fuser<'_> {
                 .insert(iota, compiler.apply(Element::Convert, &[index], DType::U32, ty.dtype)?);
         }
         Ok((registers, inputs))
-    }
-
-    fn located(&self, error: Error, step: &Step) -> Error {
-        error.at(|| {
-            step.source.map_or_else(|| self.module.name.clone(), |op| self.module.describe(op))
-        })
     }
 }
 

@@ -1,62 +1,15 @@
-//! Loops and branches, and the record of what they did.
+//! Loops and branches.
 //!
 //! Where devices disagree about a condition, all of them run each path that any takes, and each
 //! keeps the values of its own. Only the active ones reach the host or count in a collective.
 
-use std::collections::BTreeMap;
+use tpusim_ir::{BinaryOp, Comparison, DType};
 
-use tpusim_ir::{BinaryOp, Comparison, DType, OpId};
-
-use super::{Machine, Scratch, Value};
+use super::{Machine, Scratch, Trips, Value};
 use crate::error::Result;
 use crate::fused::{Element, apply};
 use crate::plan::Step;
 use crate::tensor::Tensor;
-
-/// What a run's control flow did. An op that never ran is absent.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Observed {
-    pub loops: BTreeMap<OpId, Trips>,
-    pub branches: BTreeMap<OpId, Branches>,
-    /// The operands that steered a Pallas kernel when it first ran with all of them known.
-    pub kernels: BTreeMap<OpId, Vec<Vec<i64>>>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Trips {
-    /// How often the loop was entered.
-    pub runs: u64,
-    /// Over all runs, on the device that took the most.
-    pub iterations: u64,
-    /// In some run the condition was unknown. The body then ran once more, and that is counted.
-    pub unknown: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Branches {
-    /// How often any device took each branch.
-    pub taken: Vec<u64>,
-    /// In some run the index was unknown. Every branch then ran, and none is counted.
-    pub unknown: bool,
-}
-
-impl Observed {
-    pub(super) fn add_trips(&mut self, op: Option<OpId>, trips: Trips) {
-        if let Some(total) = op.map(|op| self.loops.entry(op).or_default()) {
-            total.runs += trips.runs;
-            total.iterations += trips.iterations;
-            total.unknown |= trips.unknown;
-        }
-    }
-
-    pub(super) fn add_branches(&mut self, op: Option<OpId>, taken: &[u64], unknown: bool) {
-        if let Some(total) = op.map(|op| self.branches.entry(op).or_default()) {
-            total.taken.resize(taken.len(), 0);
-            total.taken.iter_mut().zip(taken).for_each(|(total, count)| *total += count);
-            total.unknown |= unknown;
-        }
-    }
-}
 
 /// Which of the active lanes a condition holds for.
 enum Lanes {
@@ -122,46 +75,48 @@ impl Machine<'_> {
                 taken[number] = 1;
                 self.block(&step.blocks[number], scratch, &mut values)?;
             }
-            _ => {
-                let (outer, mut merged) = (self.active.clone(), None);
-                let speculating = self.speculating;
-                self.speculating |= index.is_none();
-                let captured: Vec<_> =
-                    step.dead.iter().map(|slot| self.slots[slot.index()].clone()).collect();
-                for (number, block) in step.blocks.iter().enumerate() {
-                    if let Some(index) = &index {
-                        let equal =
-                            Element::Compare { direction: Comparison::Eq, total_order: false };
-                        match self.among_active(apply(
-                            equal,
-                            &[index, &Tensor::splat(DType::S32, &[], number as u128)?],
-                            DType::Pred,
-                        )?)? {
-                            Lanes::None => continue,
-                            Lanes::All => {}
-                            Lanes::Some(lanes) => self.active = Some(*lanes),
-                        }
-                        taken[number] = 1;
-                    }
-                    self.write(&step.dead, captured.iter().cloned());
-                    let mut results = Vec::new();
-                    self.block(block, scratch, &mut results)?;
-                    merged = Some(if let Some(earlier) = merged {
-                        self.merge(results, earlier)?
-                    } else {
-                        results
-                    });
-                    self.active.clone_from(&outer);
-                }
-                self.speculating = speculating;
-                values = merged
-                    .filter(|_| index.is_some())
-                    .unwrap_or_else(|| vec![None; step.outputs.len()]);
-            }
+            _ => values = self.every_arm(step, index.as_ref(), &mut taken, scratch)?,
         }
         self.write(&step.outputs, values);
         self.observed.add_branches(step.source, &taken, index.is_none());
         Ok(())
+    }
+
+    /// Runs each arm that some lane takes. With an unknown index that is all, and results are unknown.
+    fn every_arm(
+        &mut self,
+        step: &Step,
+        index: Option<&Tensor>,
+        taken: &mut [u64],
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Value>> {
+        const EQUAL: Element = Element::Compare { direction: Comparison::Eq, total_order: false };
+        let (outer, speculating, mut merged) = (self.active.clone(), self.speculating, None);
+        self.speculating |= index.is_none();
+        // An arm may use up the values that die in this step, and the next needs them again.
+        let captured: Vec<_> =
+            step.dead.iter().map(|slot| self.slots[slot.index()].clone()).collect();
+        for (number, block) in step.blocks.iter().enumerate() {
+            if let Some(index) = index {
+                let own = Tensor::splat(DType::S32, &[], number as u128)?;
+                match self.among_active(apply(EQUAL, &[index, &own], DType::Pred)?)? {
+                    Lanes::None => continue,
+                    Lanes::All => {}
+                    Lanes::Some(lanes) => self.active = Some(*lanes),
+                }
+                taken[number] = 1;
+            }
+            self.write(&step.dead, captured.iter().cloned());
+            let mut results = Vec::new();
+            self.block(block, scratch, &mut results)?;
+            merged = Some(match merged {
+                Some(earlier) => self.merge(results, earlier)?,
+                None => results,
+            });
+            self.active.clone_from(&outer);
+        }
+        self.speculating = speculating;
+        Ok(merged.filter(|_| index.is_some()).unwrap_or_else(|| vec![None; step.outputs.len()]))
     }
 
     fn among_active(&self, holds: Tensor) -> Result<Lanes> {

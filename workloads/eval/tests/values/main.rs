@@ -1,5 +1,6 @@
 //! The evaluator through its public interface, beside element-at-a-time twins of its kernels.
 
+mod bytes;
 mod devices;
 mod limits;
 mod loops;

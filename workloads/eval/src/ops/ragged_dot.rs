@@ -1,10 +1,10 @@
-//! Ops whose work depends on the sizes of groups, as in a mixture of experts.
+//! `ragged_dot`, whose work depends on the sizes of groups, as in a mixture of experts.
 
 use tpusim_ir::{Attribute, DType, Dictionary, Precision, TensorType};
 
 use super::Lowering;
 use super::dot::{Passes, multiply_into};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::matmul::Encoding;
 use crate::plan::Slot;
 use crate::tensor::{Layout, Tensor, common_lanes};
@@ -88,56 +88,6 @@ impl Lowering<'_> {
             })
         });
         self.graph.convert(sums, ty.dtype).map(Some)
-    }
-
-    /// The operands are the data, the output, and for each slice its offset here, its size, its
-    /// offset there and the size received.
-    pub(super) fn ragged_all_to_all(
-        &mut self,
-        x: &[Slot],
-        groups: Option<&Attribute>,
-    ) -> Result<Slot> {
-        let Some((Attribute::Tensor(ty, _), Some(members))) =
-            groups.map(|groups| (groups, groups.as_integers()))
-        else {
-            return Err(Error::invalid("it has no replica_groups"));
-        };
-        let size = ty.dims.last().copied().unwrap_or(1).max(1);
-        let groups = self.groups(
-            &members
-                .chunks(size)
-                .map(|group| group.iter().map(|&device| device as u32).collect())
-                .collect(),
-        )?;
-        let (data, output) = (&self.graph[x[0]], &self.graph[x[1]]);
-        if data.rank() == 0
-            || data.dims.get(1..) != output.dims.get(1..)
-            || data.dtype != output.dtype
-            || !self.graph[x[2]].element_count().is_multiple_of(size)
-        {
-            return Err(Error::invalid(format!(
-                "{data} cannot be sent to {output} in {} slices among {size} devices",
-                self.graph[x[2]].element_count()
-            )));
-        }
-        Ok(self.graph.update(&[x[1], x[0], x[2], x[3], x[4]], move |call| {
-            groups.require_together(call)?;
-            let grid = &groups.grid;
-            let mut output = call.take_first().spread(grid).into_writable()?.with_lanes(grid.len());
-            for (group, sender) in groups.members.iter().flat_map(|group| group.iter().map(move |&sender| (group, sender as usize))) {
-                let [data, starts, sizes, targets] = std::array::from_fn(|index| call.operands[index].lane(grid, sender));
-                let (starts, sizes, targets) = (starts.integers(), sizes.integers(), targets.integers());
-                for (slice, ((&start, &size), &target)) in starts.iter().zip(&sizes).zip(&targets).enumerate().filter(|(_, ((_, size), _))| **size > 0) {
-                    let mut window = output.lane(grid, group[slice * group.len() / starts.len()] as usize).layout;
-                    if start.min(target) < 0 || start.saturating_add(size) > data.dims()[0] as i64 || target.saturating_add(size) > window.dims[0] as i64 {
-                        return Err(Error::invalid(format!("device {sender} sends {size} rows from row {start} of {} to row {target} of {}", data.dims()[0], window.dims[0])));
-                    }
-                    window.slice(0, target as usize, size as usize, 1);
-                    output.assign(&window, &data.clone().view(|layout| layout.slice(0, start as usize, size as usize, 1)));
-                }
-            }
-            Ok(output)
-        }))
     }
 }
 
