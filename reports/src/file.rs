@@ -71,12 +71,14 @@ impl Record {
 
 /// Replaces the file at `path` in one step, so that a reader never sees a part of it.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
-    // A link is followed, and a pipe or a device is written to: neither may be replaced.
+    // A link is followed, and a pipe, a device or a file that has no name left is written to: none
+    // may be replaced.
     let existing = std::fs::metadata(path).ok();
-    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+    if existing.as_ref().is_some_and(|metadata| !metadata.is_file() || path.canonicalize().is_err())
+    {
         return std::fs::write(path, contents);
     }
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let path = follow_links(path)?;
     let mut builder = tempfile::Builder::new();
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
@@ -87,6 +89,18 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
     file.write_all(contents)?;
     file.persist(path)?;
     Ok(())
+}
+
+/// The absolute path of the file that `path` leads to, whether or not that exists yet.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match path.canonicalize() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => match path.read_link() {
+            Ok(target) => follow_links(&path.with_file_name(target)),
+            Err(_) => Ok(path),
+        },
+        resolved => resolved,
+    }
 }
 
 #[cfg(test)]
@@ -113,6 +127,19 @@ mod tests {
         sample().write(&path).unwrap();
         assert_eq!(Record::read(&path).unwrap(), sample());
         assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn a_link_is_kept_whether_or_not_its_file_exists() {
+        let folder = tempfile::tempdir().unwrap();
+        let link = folder.path().join("latest.json");
+        std::os::unix::fs::symlink("run.json", &link).unwrap();
+        for contents in ["first", "second"] {
+            write_atomically(&link, contents.as_bytes()).unwrap();
+            assert_eq!(std::fs::read_to_string(folder.path().join("run.json")).unwrap(), contents);
+            assert!(link.is_symlink());
+        }
     }
 
     #[test]
