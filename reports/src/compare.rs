@@ -1,6 +1,7 @@
 //! What changed between two runs, on which line of code, and whether a gate lets it through.
 
 mod causes;
+mod gates;
 mod matching;
 mod render;
 
@@ -8,29 +9,10 @@ use itertools::Itertools;
 use serde::Serialize;
 
 pub use causes::{Cause, Finding, LineChange};
+pub use gates::{Check, Gates, Scope};
 use matching::Family;
 
 use crate::Record;
-
-/// The rises that fail, as fractions. Without either, nothing fails.
-#[derive(Clone, Debug, Default)]
-pub struct Gates {
-    pub time: Option<f64>,
-    pub memory: Option<f64>,
-    pub scope: Scope,
-}
-
-/// What the gates apply to.
-#[derive(Clone, Debug, Default)]
-pub enum Scope {
-    /// The run's time and its peak of HBM.
-    #[default]
-    Overall,
-    /// One call of each program that both runs have.
-    EachProgram,
-    /// One call of each of these programs, by their names in either run.
-    Programs(Vec<String>),
-}
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -63,13 +45,6 @@ pub struct ProgramChange {
     pub sent_bytes: Change,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Check {
-    pub name: String,
-    pub passed: bool,
-    pub detail: String,
-}
-
 impl Change {
     pub fn difference(self) -> f64 {
         self.head - self.base
@@ -86,6 +61,13 @@ impl Change {
     }
 }
 
+impl ProgramChange {
+    /// The time that all the head's calls take beyond all the base's.
+    fn added_seconds(&self) -> f64 {
+        self.calls.head * self.seconds.head - self.calls.base * self.seconds.base
+    }
+}
+
 impl Comparison {
     pub fn new(base: &Record, head: &Record, gates: &Gates) -> Self {
         let incomparable = differences(base, head);
@@ -93,97 +75,26 @@ impl Comparison {
         let time = time_metric(head).and_then(|name| change_of(name, base, head));
         let memory = change_of("peak_hbm_bytes", base, head);
         let total = base.programs.iter().map(|program| program.total_seconds()).sum();
+        let programs = families.iter().map(Family::change).collect_vec();
 
-        let mut findings = Vec::new();
+        let (mut findings, mut checks) = (Vec::new(), Vec::new());
         if incomparable.is_empty() {
             findings = families.iter().flat_map(causes::explain).collect();
             causes::rank(&mut findings, total, memory.map_or(0.0, |it| it.base));
+            checks = gates.check_rises([time, memory], &programs, &unchanged);
+            checks.extend(gates.check_compiles(&programs, total));
         }
-        let programs = families.iter().map(Family::change).collect_vec();
         let metrics = head
             .metrics
             .keys()
             .filter_map(|name| Some((name.clone(), change_of(name, base, head)?)))
             .collect();
-        let mut comparison = Self {
-            headline: String::new(),
-            incomparable,
-            checks: Vec::new(),
-            findings,
-            programs,
-            metrics,
-        };
-        if comparison.incomparable.is_empty() {
-            comparison.checks = comparison.check(gates, [time, memory], &unchanged, total);
-        }
-        comparison.headline = comparison.describe(time, memory);
-        comparison
+        let headline = render::headline(&incomparable, &findings, time, memory);
+        Self { headline, incomparable, checks, findings, programs, metrics }
     }
 
     pub fn passed(&self) -> bool {
         self.checks.iter().all(|check| check.passed)
-    }
-
-    /// `overall` is the change in time and in memory; `total` is the time of the base's programs.
-    fn check(
-        &self,
-        gates: &Gates,
-        overall: [Option<Change>; 2],
-        unchanged: &[&str],
-        total: f64,
-    ) -> Vec<Check> {
-        let both = |subject: &str, changes: [Option<Change>; 2]| {
-            let gated = [("time", gates.time), ("memory", gates.memory)].into_iter().zip(changes);
-            gated
-                .filter_map(|((what, limit), change)| {
-                    Some(Check::of_rise(format!("{subject} {what}"), change?, limit?))
-                })
-                .collect_vec()
-        };
-        let of_program =
-            |it: &ProgramChange| both(&it.name, [Some(it.seconds), Some(it.peak_hbm_bytes)]);
-        let in_both =
-            || self.programs.iter().filter(|it| it.calls.base > 0.0 && it.calls.head > 0.0);
-        let of_named = |name: &String| {
-            let mut checks = in_both()
-                .filter(|it| [&it.name, &it.base_name].contains(&name))
-                .flat_map(of_program)
-                .collect_vec();
-            if checks.is_empty() {
-                let passed = unchanged.contains(&name.as_str());
-                let detail = if passed { "no change" } else { "it did not run in both" }.to_owned();
-                checks.push(Check { name: name.clone(), passed, detail });
-            }
-            checks
-        };
-        let mut checks = match &gates.scope {
-            Scope::Overall => both("overall", overall),
-            Scope::EachProgram => in_both().flat_map(of_program).collect(),
-            Scope::Programs(names) => names.iter().flat_map(of_named).collect(),
-        };
-        // Compiling takes no time on the devices, but it holds a real run up for far longer.
-        let matters = |it: &&ProgramChange| {
-            gates.time.is_some_and(|limit| it.calls.base * it.seconds.base > limit * total)
-        };
-        checks.extend(in_both().filter(matters).filter(|it| it.compiles.difference() > 0.0).map(
-            |it| Check {
-                name: format!("{} compiles", it.name),
-                passed: false,
-                detail: format!("{} times, up from {}", it.compiles.head, it.compiles.base),
-            },
-        ));
-        checks
-    }
-}
-
-impl Check {
-    fn of_rise(name: String, change: Change, limit: f64) -> Self {
-        let detail = format!(
-            "{}, and the limit is {}",
-            render::signed_percent(change.relative()),
-            render::signed_percent(limit)
-        );
-        Self { name, passed: change.relative() <= limit, detail }
     }
 }
 

@@ -5,7 +5,7 @@
 use std::fmt::Write;
 
 use crate::figures::Figure;
-use crate::text::table;
+use crate::text::{printable, table};
 
 /// A headline and sections.
 pub struct Document {
@@ -174,11 +174,6 @@ impl Table {
     pub fn is_numeric(&self, column: usize) -> bool {
         self.alignment.as_bytes().get(column) == Some(&b'>')
     }
-}
-
-/// Without control characters, which steer terminals and are illegal in XML.
-pub(crate) fn printable(text: &str) -> String {
-    text.replace(|it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}'), " ")
 }
 
 fn markdown(text: &str) -> String {

@@ -14,6 +14,11 @@ pub(crate) struct Event<'a> {
 }
 
 impl Lane {
+    /// Whether it runs beside the device's own work, and may overlap others.
+    pub(crate) fn is_transfer(self) -> bool {
+        !matches!(self, Self::Compute | Self::Wait)
+    }
+
     /// The number and name of the row that shows it.
     pub(crate) fn row(self) -> (u32, &'static str) {
         match self {
@@ -60,7 +65,7 @@ fn repeat<'a>(
             }
             continue;
         }
-        let on_device = run.iter().filter(|span| span.1.row().0 == 0);
+        let on_device = run.iter().filter(|span| !span.1.is_transfer());
         let period: f64 = on_device.map(|span| span.3 * (span.4 / fewest) as f64).sum();
         for trip in 0..fewest / times {
             let before = events.len();

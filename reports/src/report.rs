@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::document::{Block, Cell, cells};
 use crate::figures::{Scale, hbm_over_time, plot, roofline, timeline, torus};
-use crate::text::{bytes, metric, number, percent, seconds};
+use crate::text::{bytes, line, metric, number, percent, seconds};
 use crate::{Chart, Document, Program, Record, Series};
 
 const PROGRAMS_PICTURED: usize = 3;
@@ -103,13 +103,12 @@ fn memory_note(program: &Program) -> Block {
 
 fn buffers(program: &Program) -> Option<Block> {
     let rows = program.memory.buffers.iter().map(|it| {
-        let source = it.source.as_ref().map(ToString::to_string).unwrap_or_default();
         cells![
             Cell::of(it.bytes as f64, bytes),
             Cell::of(it.padding_bytes as f64, bytes),
             &it.kind,
             &it.tile,
-            source,
+            line(it.source.as_ref()),
             &it.name
         ]
     });
@@ -134,7 +133,7 @@ fn ops(record: &Record) -> [Option<Block>; 2] {
             Cell::of(calls * op.seconds, seconds),
             Cell::of(calls * op.calls as f64, number),
             &op.kind,
-            op.source.as_ref().map(ToString::to_string).unwrap_or_default(),
+            line(op.source.as_ref()),
             &op.tile,
             blank_if_zero(op.flops / op.seconds / record.hardware.device_flops_per_second, percent),
             blank_if_zero(calls * op.hbm_bytes as f64, bytes),

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 
 use crate::document::{Block, Cell, cells};
-use crate::text::{bytes, counted, metric, number, percent, seconds};
+use crate::text::{bytes, counted, line, metric, number, percent, seconds};
 use crate::{Document, Op, Program, Record};
 
 const PROGRAMS_SHOWN: usize = 10;
@@ -101,7 +101,7 @@ impl Record {
     fn kinds_table(&self) -> [Option<Block>; 2] {
         let kinds = self.time_by(|op| (op.kind.as_str(), op.in_flight_seconds > 0.0));
         let (shown, rest) = kinds.split_at(kinds.len().min(KINDS_SHOWN));
-        let line = |label: &str, time: f64, share: f64| {
+        let row = |label: &str, time: f64, share: f64| {
             cells![
                 label,
                 seconds(time),
@@ -110,7 +110,7 @@ impl Record {
             ]
         };
         let rows = shown.iter().map(|&((kind, is_transfer), time, share)| {
-            line(
+            row(
                 &format!(
                     "{}{}",
                     if is_transfer { "waiting for " } else { "" },
@@ -121,7 +121,7 @@ impl Record {
             )
         });
         let more = (!rest.is_empty()).then(|| {
-            line("the rest", rest.iter().map(|it| it.1).sum(), rest.iter().map(|it| it.2).sum())
+            row("the rest", rest.iter().map(|it| it.1).sum(), rest.iter().map(|it| it.2).sum())
         });
         let hidden: f64 =
             self.programs.iter().map(|it| it.calls as f64 * it.overlapped_seconds).sum();
@@ -139,12 +139,7 @@ impl Record {
                 .rmatch_indices('/')
                 .nth(NAME_PARTS_SHOWN - 1)
                 .map_or(0, |(slash, _)| slash + 1);
-            cells![
-                seconds(time),
-                percent(share),
-                &name[start..],
-                source.map(ToString::to_string).unwrap_or_default()
-            ]
+            cells![seconds(time), percent(share), &name[start..], line(source)]
         });
         Block::table(">><<", &[], rows).filter(|_| ops.len() > 1)
     }

@@ -4,6 +4,8 @@ use serde_json::Value;
 use tpusim_core::units::with_unit;
 use tpusim_core::{Bytes, SimTime};
 
+use crate::Source;
+
 pub fn seconds(seconds: f64) -> String {
     SimTime::from_seconds(seconds).to_string()
 }
@@ -14,6 +16,11 @@ pub fn bytes(bytes: f64) -> String {
 
 pub fn percent(fraction: f64) -> String {
     format!("{:.1}%", fraction * 100.0)
+}
+
+/// `model.py:88`, or nothing for a line that is not known.
+pub(crate) fn line(source: Option<&Source>) -> String {
+    source.map(ToString::to_string).unwrap_or_default()
 }
 
 /// `1.5 million`.
@@ -59,8 +66,6 @@ pub fn metric(name: &str, value: &Value) -> (String, String) {
 
 /// Lines up `rows` in indented columns. `alignment` has `<` or `>` for each column.
 pub fn table(alignment: &str, rows: &[Vec<String>]) -> String {
-    // Names come from users' programs and files, and must not steer the terminal.
-    let printable = |cell: &String| cell.replace(char::is_control, " ");
     let width = |column: usize| {
         let lengths =
             rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count());
@@ -69,13 +74,19 @@ pub fn table(alignment: &str, rows: &[Vec<String>]) -> String {
     let columns: Vec<_> = alignment.chars().enumerate().map(|(i, side)| (side, width(i))).collect();
     let mut text = String::new();
     for row in rows {
-        let padded = row.iter().map(printable).zip(&columns).map(|(cell, &(side, width))| {
-            if side == '>' { format!("  {cell:>width$}") } else { format!("  {cell:width$}") }
-        });
+        let padded =
+            row.iter().map(|cell| printable(cell)).zip(&columns).map(|(cell, &(side, width))| {
+                if side == '>' { format!("  {cell:>width$}") } else { format!("  {cell:width$}") }
+            });
         text += padded.collect::<String>().trim_end();
         text.push('\n');
     }
     text
+}
+
+/// Without control characters, which steer terminals and are illegal in XML.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}'), " ")
 }
 
 /// One row of a [`table`], from anything that prints.

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use prost::{Message, Oneof};
 
 use crate::events::{Event, traced};
-use crate::{Lane, Op, Record};
+use crate::{Op, Record, text};
 
 /// Every device of a launch does the same, so a few planes say it all.
 const MAX_PLANES: u32 = 4;
@@ -44,7 +44,7 @@ impl Writer<'_> {
             lines[0].events.push(self.event(module, begin, seconds));
             for event in events {
                 let id = self.op(program, &event);
-                lines[if event.lane.row().0 == 0 { 1 } else { 2 }].events.push(self.event(
+                lines[if event.lane.is_transfer() { 2 } else { 1 }].events.push(self.event(
                     id,
                     begin + event.start,
                     event.seconds,
@@ -98,7 +98,7 @@ impl Writer<'_> {
     }
 
     fn op(&mut self, program: usize, event: &Event) -> i64 {
-        let is_transfer = !matches!(event.lane, Lane::Compute | Lane::Wait);
+        let is_transfer = event.lane.is_transfer();
         let symbol = 1 + 2 * event.index + usize::from(is_transfer);
         let id = metadata_id(program, symbol);
         if !self.metadata.contains_key(&id) {
@@ -115,10 +115,7 @@ impl Writer<'_> {
                 ("program_id", Value::Count(program as u64 + 1)),
                 ("symbol_id", Value::Count(symbol as u64)),
                 ("tf_op", Value::Text(format!("{}:", op.name))),
-                (
-                    "source",
-                    Value::Text(op.source.as_ref().map(ToString::to_string).unwrap_or_default()),
-                ),
+                ("source", Value::Text(text::line(op.source.as_ref()))),
                 ("flops", each(op.flops)),
                 ("model_flops", each(op.flops)),
                 ("bytes_accessed", each(op.hbm_bytes as f64)),

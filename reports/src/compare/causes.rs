@@ -1,12 +1,15 @@
 //! Says why each op of a program changed, and sums the changes by cause and by line.
 
+mod memory;
+mod wording;
+
 use indexmap::IndexMap;
-use itertools::Itertools;
 use serde::Serialize;
 
 use super::matching::{Family, Pairing, Weighted, dims, is_recomputation};
+use super::{Change, ProgramChange};
 use crate::text::counted;
-use crate::{Op, Program, Source};
+use crate::{Op, Source};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -82,27 +85,11 @@ pub(super) fn explain(family: &Family) -> Vec<Finding> {
     let (change, name) = (family.change(), family.name());
     let (base_calls, head_calls) = (change.calls.base, change.calls.head);
     let [Some(base), Some(head)] = family.fullest() else {
-        let (cause, text) = if head_calls > 0.0 {
-            (Cause::NewWork, "is new")
-        } else {
-            (Cause::RemovedWork, "no longer runs")
-        };
-        let slowest = family.sides[1]
-            .iter()
-            .flat_map(|it| &it.ops)
-            .max_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        let seconds = head_calls * change.seconds.head - base_calls * change.seconds.base;
-        let source = slowest.and_then(|op| op.source.clone());
-        return vec![Finding {
-            seconds,
-            source,
-            compiles: change.compiles.difference(),
-            ..Finding::new(cause, family, format!("{name} {text}"))
-        }];
+        return vec![added_or_removed(family, &change)];
     };
     let pairing = family.pair_ops();
     let mut findings = explain_ops(family, &pairing, head_calls);
-    explain_memory(family, [base, head], &pairing, &mut findings);
+    memory::explain(family, [base, head], &pairing, &mut findings);
     if !change.calls.is_none() {
         let text =
             format!("{name} is called {}, not {base_calls}", counted(head_calls as u64, "time"));
@@ -124,13 +111,28 @@ pub(super) fn explain(family: &Family) -> Vec<Finding> {
     findings
 }
 
+fn added_or_removed(family: &Family, change: &ProgramChange) -> Finding {
+    let (cause, text) = match change.calls.head > 0.0 {
+        true => (Cause::NewWork, "is new"),
+        false => (Cause::RemovedWork, "no longer runs"),
+    };
+    let ops = family.sides[1].iter().flat_map(|it| &it.ops);
+    let slowest = ops.max_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    Finding {
+        seconds: change.added_seconds(),
+        source: slowest.and_then(|op| op.source.clone()),
+        compiles: change.compiles.difference(),
+        ..Finding::new(cause, family, format!("{} {text}", family.name()))
+    }
+}
+
 fn explain_ops(family: &Family, pairing: &Pairing, calls: f64) -> Vec<Finding> {
     let mut groups = IndexMap::<_, Vec<Changed>>::new();
     for pair in &pairing.pairs {
         let difference = |of: fn(&Op) -> f64| {
             let [base, head] =
                 pair.map(|side| side.map_or(0.0, |Weighted { op, weight }| of(op) * weight));
-            if (super::Change { base, head }).is_none() { 0.0 } else { calls * (head - base) }
+            if (Change { base, head }).is_none() { 0.0 } else { calls * (head - base) }
         };
         let (seconds, sent_bytes) =
             (difference(|op| op.seconds), difference(|op| op.collective_bytes as f64));
@@ -140,9 +142,7 @@ fn explain_ops(family: &Family, pairing: &Pairing, calls: f64) -> Vec<Finding> {
         let sides = pair.map(|side| side.map(|it| it.op));
         let source = match sides {
             [_, Some(head)] => head.source.as_ref(),
-            [base, None] => base
-                .and_then(|op| op.source.as_ref())
-                .map(|it| pairing.lines.get(it).map_or(it, |moved| *moved)),
+            [base, None] => base.and_then(|op| op.source.as_ref()).map(|it| pairing.in_head(it)),
         };
         let cause = cause_of(sides);
         // One edit changes the types or shapes of many lines, but new work is each line's own.
@@ -211,18 +211,8 @@ fn sum_up(cause: Cause, family: &Family, changes: &[Changed]) -> Finding {
         .min_by(|a, b| order(size(a.seconds, a.sent_bytes), size(b.seconds, b.sent_bytes)))
         .expect("its line has one");
 
-    let subject = source.map_or_else(|| family.name().to_owned(), ToString::to_string);
-    let caller = largest.sides[1].and_then(|op| op.caller.as_ref());
-    let subject = match caller.filter(|_| cause == Cause::NewCollective) {
-        Some(caller) => format!("{subject}, called from {caller},"),
-        None => subject,
-    };
-    let others = if lines.len() > 1 {
-        format!(" (with {})", counted(lines.len() as u64 - 1, "other line"))
-    } else {
-        String::new()
-    };
-    let text = format!("{subject} {}{others}", predicate(cause, largest.sides));
+    let subject = subject(source, family);
+    let text = wording::clause(subject, cause, largest.sides, lines.len() - 1);
     Finding {
         source: source.cloned(),
         seconds,
@@ -232,131 +222,14 @@ fn sum_up(cause: Cause, family: &Family, changes: &[Changed]) -> Finding {
     }
 }
 
-fn predicate(cause: Cause, [base, head]: [Option<&Op>; 2]) -> String {
-    let now = head.or(base).expect("a change has a side");
-    let (before, Op { kind, tile, .. }) = (base.unwrap_or(now), now);
-    match cause {
-        Cause::NewCollective => {
-            let axes =
-                if now.axes.is_empty() { String::new() } else { format!(" over {}", now.axes) };
-            let reason =
-                if now.reason.is_empty() { String::new() } else { format!(" ({})", now.reason) };
-            format!("has a new {kind} of {tile}{axes}{reason}")
-        }
-        Cause::Precision if before.precision != now.precision => {
-            format!("now multiplies {} instead of {}", now.precision, before.precision)
-        }
-        Cause::Precision => format!("now computes {tile} instead of {}", before.tile),
-        Cause::Sharding => format!(
-            "is sharded differently: each device now computes {tile} instead of {}",
-            before.tile
-        ),
-        Cause::Padding => {
-            let [before, after] = [before, now].map(|op| crate::text::percent(waste(op)));
-            format!("spends {after} of its {kind} of {} on padding instead of {before}", now.shape)
-        }
-        Cause::Shapes if before.shape == now.shape => {
-            format!("has its {kind} of {} with other operands", now.shape)
-        }
-        Cause::Shapes => format!("now computes {} instead of {}", now.shape, before.shape),
-        Cause::Recomputation if head.is_some() => {
-            "is now recomputed in the backward pass".to_owned()
-        }
-        Cause::Recomputation => {
-            "is no longer recomputed in the backward pass, so its results are kept".to_owned()
-        }
-        Cause::Repeats => {
-            format!("runs its {kind} {} instead of {}", counted(now.calls, "time"), before.calls)
-        }
-        Cause::NewWork => format!("has a new {kind} of {tile}"),
-        Cause::RemovedWork => format!("no longer has its {kind} of {tile}"),
-        _ => format!("has the same {kind}, fused or overlapped differently"),
-    }
-}
-
-/// Gives the change of the peak to a lost donation, and the rest to the finding that explains it.
-fn explain_memory(
-    family: &Family,
-    [base, head]: [&Program; 2],
-    pairing: &Pairing,
-    findings: &mut Vec<Finding>,
-) {
-    let mut rest = head.peak_hbm_bytes as f64 - base.peak_hbm_bytes as f64;
-    let unaliased = |it: &Program| it.memory.output_bytes as f64 - it.memory.aliased_bytes as f64;
-    let lost = (base.memory.aliased_bytes as f64 - head.memory.aliased_bytes as f64)
-        .min(unaliased(head) - unaliased(base));
-    if lost > 0.0 {
-        let was_donated = |name: &&String| {
-            base.memory.buffers.iter().any(|it| it.name == **name && it.kind == "donated argument")
-        };
-        let kept = head
-            .memory
-            .buffers
-            .iter()
-            .filter(|it| it.kind == "argument")
-            .map(|it| &it.name)
-            .find(was_donated);
-        let example = kept.map(|name| format!(", such as {name}")).unwrap_or_default();
-        let text = format!(
-            "{} no longer reuses {} of donated arguments{example}",
-            family.name(),
-            crate::text::bytes(lost)
-        );
-        findings
-            .push(Finding { hbm_bytes: lost, ..Finding::new(Cause::LostDonation, family, text) });
-        rest = (rest - lost).max(rest.min(0.0));
-    }
-    if rest == 0.0 {
-        return;
-    }
-    let mut growth = IndexMap::<Option<&Source>, f64>::new();
-    for (program, sign) in [(head, 1.0), (base, -1.0)] {
-        for buffer in &program.memory.buffers {
-            let source = buffer
-                .source
-                .as_ref()
-                .map(|it| pairing.lines.get(it).filter(|_| sign < 0.0).map_or(it, |moved| *moved));
-            *growth.entry(source).or_default() += sign * rest.signum() * buffer.bytes as f64;
-        }
-    }
-    let source =
-        growth.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(source, _)| source);
-    // A collective that reshards an array is the cause of the larger tiles that follow it.
-    let is_resharded =
-        findings.iter().any(|it| it.cause == Cause::Sharding && it.seconds * rest > 0.0);
-    let explains = |it: &Finding| match it.cause {
-        Cause::NewCollective if is_resharded && rest > 0.0 => true,
-        Cause::Recomputation => it.seconds * rest < 0.0,
-        Cause::Precision | Cause::Padding | Cause::Shapes | Cause::Sharding => {
-            it.seconds * rest > 0.0
-        }
-        Cause::NewCollective | Cause::NewWork | Cause::RemovedWork => {
-            source.is_some() && it.source.as_ref() == source
-        }
-        _ => false,
-    };
-    match findings
-        .iter_mut()
-        .filter(|it| explains(it))
-        .max_by(|a, b| a.seconds.abs().total_cmp(&b.seconds.abs()))
-    {
-        Some(finding) => finding.hbm_bytes += rest,
-        None => {
-            let subject = source.map_or_else(|| family.name().to_owned(), ToString::to_string);
-            let text =
-                format!("{subject} holds {} at the peak", if rest > 0.0 { "more" } else { "less" });
-            findings.push(Finding {
-                source: source.cloned(),
-                hbm_bytes: rest,
-                ..Finding::new(Cause::LargerBuffers, family, text)
-            });
-        }
-    }
+/// What a finding is said of: its line, or else its program.
+fn subject(source: Option<&Source>, family: &Family) -> String {
+    source.map_or_else(|| family.name().to_owned(), ToString::to_string)
 }
 
 /// Orders findings by the share of the base's time or memory that they add. What only follows from
 /// other changes counts for less, and a recompile for more than all else.
-pub(super) fn rank(findings: &mut Vec<Finding>, base_seconds: f64, base_bytes: f64) {
+pub(super) fn rank(findings: &mut [Finding], base_seconds: f64, base_bytes: f64) {
     let harm = |it: &Finding| {
         let shares =
             [it.seconds / base_seconds.max(f64::MIN_POSITIVE), it.hbm_bytes / base_bytes.max(1.0)];
@@ -368,5 +241,5 @@ pub(super) fn rank(findings: &mut Vec<Finding>, base_seconds: f64, base_bytes: f
             _ => worst,
         }
     };
-    *findings = findings.drain(..).sorted_by(|a, b| harm(b).total_cmp(&harm(a))).collect();
+    findings.sort_by(|a, b| harm(b).total_cmp(&harm(a)));
 }

@@ -29,7 +29,14 @@ pub(super) struct Pairing<'a> {
     /// Base and head; an op that was added or removed has only one.
     pub pairs: Vec<[Option<Weighted<'a>>; 2]>,
     /// The head's line for each of the base's that is known to have moved or stayed.
-    pub lines: FxHashMap<&'a Source, &'a Source>,
+    lines: FxHashMap<&'a Source, &'a Source>,
+}
+
+impl<'a> Pairing<'a> {
+    /// Where a line of the base is in the head.
+    pub fn in_head(&self, line: &'a Source) -> &'a Source {
+        self.lines.get(line).copied().unwrap_or(line)
+    }
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -239,14 +246,7 @@ impl<'a> Family<'a> {
             Some(hash((work(it.op), primitive(it.op), phase(it.op))))
         });
 
-        let moves = pairs.iter().filter_map(|[base, head]| {
-            Some((base.as_ref()?.op.source.as_ref()?, head.as_ref()?.op.source.as_ref()?))
-        });
-        let by_votes = moves
-            .counts()
-            .into_iter()
-            .sorted_by_key(|&((_, head), votes)| (votes, &head.file, head.line));
-        let lines: FxHashMap<_, _> = by_votes.map(|(sources, _)| sources).collect();
+        let lines = moved_lines(&pairs);
         let role = |op: &Op| hash((&op.kind, primitive(op), phase(op), &op.axes));
         let line = |side: usize, op: &'a Op| {
             op.source
@@ -274,4 +274,14 @@ impl<'a> Family<'a> {
         );
         Pairing { pairs, lines }
     }
+}
+
+/// Each of the base's lines goes to the head's line with which most of its ops are paired.
+fn moved_lines<'a>(pairs: &[[Option<Weighted<'a>>; 2]]) -> FxHashMap<&'a Source, &'a Source> {
+    let moves = pairs.iter().filter_map(|[base, head]| {
+        Some((base.as_ref()?.op.source.as_ref()?, head.as_ref()?.op.source.as_ref()?))
+    });
+    let votes = moves.counts().into_iter();
+    let winners_last = votes.sorted_by_key(|&((_, head), votes)| (votes, &head.file, head.line));
+    winners_last.map(|(sources, _)| sources).collect()
 }

@@ -3,10 +3,10 @@
 use askama::Template;
 use itertools::Itertools;
 
-use super::{Cause, Change, Comparison, Finding};
+use super::{Cause, Change, Comparison, Finding, ProgramChange};
 use crate::Document;
-use crate::document::{Block, Cell, cells, printable};
-use crate::text::{bytes, metric, number, percent, seconds};
+use crate::document::{Block, Cell, cells};
+use crate::text::{bytes, metric, number, percent, printable, seconds};
 
 const FINDINGS_SHOWN: usize = 10;
 const IMPROVEMENTS_SHOWN: usize = 3;
@@ -20,42 +20,46 @@ struct Junit<'a> {
     details: String,
 }
 
-impl Comparison {
-    /// `The run is 7% slower and needs 1.2 GiB more, because model.py:88 has a new all-gather.`
-    pub(super) fn describe(&self, time: Option<Change>, memory: Option<Change>) -> String {
-        let (time, memory) = (time.filter(|it| !it.is_none()), memory.filter(|it| !it.is_none()));
-        let pace = time.map(|it| {
-            format!(
-                "is {} {}",
-                percent(it.relative().abs()),
-                if it.head > it.base { "slower" } else { "faster" }
-            )
-        });
-        let room = memory.map(|it| {
-            format!(
-                "needs {} {} HBM",
-                bytes(it.difference().abs()),
-                if it.head > it.base { "more" } else { "less" }
-            )
-        });
-        let effect = pace.into_iter().chain(room).join(" and ");
-        let recompiles = self.findings.first().is_some_and(|it| it.cause == Cause::Recompile);
-        let is_worse =
-            recompiles || [time, memory].into_iter().flatten().any(|it| it.head > it.base);
-        let reason = if is_worse { self.findings.first() } else { self.findings.last() };
-        match (effect.is_empty(), reason) {
-            _ if !self.incomparable.is_empty() => {
-                "These runs differ in more than their code, so no line is blamed.".to_owned()
-            }
-            (true, Some(finding)) if recompiles => {
-                format!("Time and memory are the same, but {}.", finding.text)
-            }
-            (true, _) => "Time and memory are the same.".to_owned(),
-            (false, Some(finding)) => format!("The run {effect}, because {}.", finding.text),
-            (false, None) => format!("The run {effect}."),
-        }
+/// `The run is 7% slower and needs 1.2 GiB more, because model.py:88 has a new all-gather.`
+pub(super) fn headline(
+    incomparable: &[String],
+    findings: &[Finding],
+    time: Option<Change>,
+    memory: Option<Change>,
+) -> String {
+    if !incomparable.is_empty() {
+        return "These runs differ in more than their code, so no line is blamed.".to_owned();
     }
+    let (time, memory) = (time.filter(|it| !it.is_none()), memory.filter(|it| !it.is_none()));
+    let pace = time.map(|it| {
+        format!(
+            "is {} {}",
+            percent(it.relative().abs()),
+            if it.head > it.base { "slower" } else { "faster" }
+        )
+    });
+    let room = memory.map(|it| {
+        format!(
+            "needs {} {} HBM",
+            bytes(it.difference().abs()),
+            if it.head > it.base { "more" } else { "less" }
+        )
+    });
+    let effect = pace.into_iter().chain(room).join(" and ");
+    let recompiles = findings.first().is_some_and(|it| it.cause == Cause::Recompile);
+    let is_worse = recompiles || [time, memory].into_iter().flatten().any(|it| it.head > it.base);
+    let reason = if is_worse { findings.first() } else { findings.last() };
+    match (effect.is_empty(), reason) {
+        (true, Some(finding)) if recompiles => {
+            format!("Time and memory are the same, but {}.", finding.text)
+        }
+        (true, _) => "Time and memory are the same.".to_owned(),
+        (false, Some(finding)) => format!("The run {effect}, because {}.", finding.text),
+        (false, None) => format!("The run {effect}."),
+    }
+}
 
+impl Comparison {
     pub fn document(&self) -> Document {
         let mut document = Document::new(self.headline.clone());
         document.add("What differs", [Block::list(&self.incomparable, ROWS_SHOWN)]);
@@ -128,9 +132,7 @@ impl Comparison {
     }
 
     fn programs_table(&self) -> Option<Block> {
-        let effect = |it: &super::ProgramChange| {
-            (it.calls.head * it.seconds.head - it.calls.base * it.seconds.base).abs()
-        };
+        let effect = |it: &ProgramChange| it.added_seconds().abs();
         let rows = self
             .programs
             .iter()
