@@ -79,6 +79,20 @@ def test_what_would_hang_a_pod_is_an_error(run_script, second_host, cause):
     assert cause in result.stderr
 
 
+def test_a_limit_that_a_process_raises_for_itself_holds(run_script):
+    script = """
+        import os, jax
+        from jax.experimental import pallas as pl
+        os.environ["LIBTPU_INIT_ARGS"] = "--xla_tpu_scoped_vmem_limit_kib=32768"
+        x, spec = jax.ShapeDtypeStruct((4096, 1280), "f4"), pl.BlockSpec((1024, 1280), lambda i: (i, 0))
+        call = pl.pallas_call(lambda *_: None, x, grid=4, in_specs=[spec], out_specs=spec)
+        jax.jit(call).lower(x).compile()
+        print("compiled")
+    """
+    result = run_script("v5e-4 --chips-per-process 2", script)
+    assert lines_of(result) == ["[0] compiled", "[1] compiled"]
+
+
 def test_a_program_may_start_its_own_workers(run_script):
     script = """
         import os, subprocess, sys
@@ -97,17 +111,7 @@ def test_a_program_may_start_its_own_workers(run_script):
 
 def test_killing_the_launcher_leaves_no_process():
     script = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
-    command = [
-        "tpusim",
-        "exec",
-        "--slice",
-        "v4-16",
-        "--processes",
-        "--",
-        sys.executable,
-        "-c",
-        script,
-    ]
+    command = ["tpusim", "exec", "--slice=v4-16", "--processes", "--", sys.executable, "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         children = [
             Path("/proc", launcher.stdout.readline().split()[1], "cmdline") for _ in range(2)

@@ -139,7 +139,8 @@ impl SharedMachine {
         if let Some(known) = programs.get(&fingerprint).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let program = Program::compile(source, self.engine.hardware(), options)?;
+        // The task has held it to the chip's limits, which its own environment may have raised.
+        let program = Program::compile_any_size(source, self.engine.hardware(), options)?;
         let by_position =
             program.devices().iter().map(|&device| self.task_of(device)).collect_vec();
         let tasks: Arc<[u32]> = by_position.iter().copied().sorted().dedup().collect();
