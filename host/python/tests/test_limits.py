@@ -1,4 +1,4 @@
-"""The command with little memory, a full disk, a closed pipe and Ctrl-C."""
+"""The command with little memory, few files, a full disk, a closed pipe and Ctrl-C."""
 
 import json
 import os
@@ -43,6 +43,13 @@ def test_values_that_would_not_fit_the_host_point_to_shapes_only(tmp_path):
     command = f"tpusim exec --slice v5p-8 -- {sys.executable} -c '{script}'"
     result = shell(tmp_path, f"ulimit -v 8000000; {command}")
     assert (result.returncode, "--shapes-only" in result.stderr) == (1, True), result.stderr
+
+
+def test_a_launcher_with_too_few_files_fails_its_processes_and_says_why(tmp_path):
+    job = f"ulimit -Sn 256; exec {sys.executable} -c 'import jax; jax.numpy.ones(2)'"
+    command = f'tpusim exec --slice v5e-4 --chips-per-process 1 -- bash -c "{job}"'
+    result = shell(tmp_path, f"ulimit -Sn 24; timeout 120 {command}")
+    assert (result.returncode, "let every process in" in result.stderr) == (1, True), result.stderr
 
 
 def test_a_full_disk_keeps_the_old_record_and_the_result_is_printed(tmp_path):

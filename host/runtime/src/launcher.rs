@@ -11,9 +11,10 @@ mod shared_machine;
 mod socket;
 mod wire;
 
+use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -32,13 +33,14 @@ use wire::{Hello, Wire};
 
 pub struct Launcher {
     server: Arc<Server>,
-    acceptor: JoinHandle<()>,
+    /// The acceptor owns it, so it is gone if that fails.
+    listener: Weak<Listener>,
+    acceptor: JoinHandle<io::Result<()>>,
 }
 
 struct Server {
     options: ClientOptions,
     host_timeout: Duration,
-    listener: Listener,
     connections: Mutex<Vec<(UnixStream, JoinHandle<()>)>>,
     machines: Mutex<Vec<Sharing>>,
     received: Mutex<Vec<Received>>,
@@ -58,13 +60,15 @@ impl Launcher {
         let unavailable = |error| {
             Error::new(Code::Unavailable, format!("no local socket can be opened: {error}"))
         };
-        let listener = Listener::bind().map_err(unavailable)?;
+        let listener = Arc::new(Listener::bind().map_err(unavailable)?);
         options.launcher = Some(listener.address().to_owned());
         let (connections, machines, received) = Default::default();
-        let server =
-            Arc::new(Server { options, host_timeout, listener, connections, machines, received });
-        let accepting = server.clone();
-        Ok(Self { server, acceptor: std::thread::spawn(move || accepting.accept_all()) })
+        let server = Arc::new(Server { options, host_timeout, connections, machines, received });
+        Ok(Self {
+            server: server.clone(),
+            listener: Arc::downgrade(&listener),
+            acceptor: std::thread::spawn(move || server.accept_all(&listener)),
+        })
     }
 
     /// The options for the command's clients.
@@ -79,28 +83,35 @@ impl Launcher {
             sharing.machine.engine.interrupt();
             sharing.machine.engine.lock().finish();
         }
-        server.listener.close();
-        self.acceptor.join().expect("accepting does not panic");
+        self.listener.upgrade().inspect(|listener| listener.close());
+        let failure = self.acceptor.join().expect("accepting does not panic").err();
         // A process that outlives the command is not waited for; what it has sent is still read.
         let connections = std::mem::take(&mut *server.connections.lock());
         connections.iter().for_each(|(stream, _)| drop(stream.shutdown(Shutdown::Read)));
         connections.into_iter().for_each(|(_, thread)| drop(thread.join()));
         let received = std::mem::take(&mut *server.received.lock());
-        (!received.is_empty()).then(|| reports::merge(server.options.heading(), received))
+        if received.is_empty() && failure.is_none() {
+            return None;
+        }
+        let mut heading = server.options.heading();
+        let explain = |error| format!("`tpusim exec` could not let every process in: {error}.");
+        heading.assumptions.extend(failure.map(explain));
+        Some(reports::merge(heading, received))
     }
 }
 
 impl Server {
-    fn accept_all(self: Arc<Self>) {
-        while let Some(stream) = self.listener.accept() {
-            let (server, Ok(own)) = (self.clone(), stream.try_clone()) else { continue };
+    fn accept_all(self: Arc<Self>, listener: &Listener) -> io::Result<()> {
+        while let Some(stream) = listener.accept()? {
+            let (server, wire) = (self.clone(), Wire::new(stream.try_clone()?));
             // A connection's error is its closing, which its client learns of by itself.
-            let serve = move || drop(server.serve(Wire::new(own)));
-            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(serve);
+            let serve = move || drop(server.serve(wire));
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(serve)?;
             let mut connections = self.connections.lock();
             connections.retain(|(_, thread)| !thread.is_finished());
-            connections.extend(thread.ok().map(|thread| (stream, thread)));
+            connections.push((stream, thread));
         }
+        Ok(())
     }
 
     fn serve(&self, mut wire: Wire) -> Result<()> {

@@ -6,6 +6,7 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
+/// Dropping it fails the connections that it has not accepted, so that none waits for ever.
 pub(super) struct Listener {
     address: String,
     socket: UnixListener,
@@ -25,8 +26,12 @@ impl Listener {
     }
 
     /// The next connection from this user; `None` once it is closed and none is waiting.
-    pub fn accept(&self) -> Option<UnixStream> {
-        self.socket.incoming().map_while(Result::ok).find(|stream| check_owner(stream).is_ok())
+    pub fn accept(&self) -> io::Result<Option<UnixStream>> {
+        let is_foreign = |stream: &UnixStream| check_owner(stream).is_err();
+        match self.socket.incoming().find(|stream| !stream.as_ref().is_ok_and(is_foreign)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidInput => Ok(None),
+            accepted => accepted.transpose(),
+        }
     }
 
     pub fn close(&self) {
