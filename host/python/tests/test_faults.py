@@ -35,6 +35,19 @@ def test_every_process_that_ignores_the_notice_is_killed(run_script):
     assert sorted(result.stdout.splitlines()) == ["[0] notice", "[1] notice"]
 
 
+def test_the_record_lists_the_faults_that_a_program_injects(run_script):
+    script = """
+        import os, tpusim
+        tpu = tpusim.Machine()
+        tpu.inject("chip_slow", chip=1, factor=3)
+        tpu.repair()
+        os._exit(0)
+    """
+    given = "kind=chip_slow,chip=0,factor=2"
+    record = run_script(f"v5e-4 --fault {given}", script).record
+    assert record["faults"] == [given, "kind=chip_slow,chip=1,factor=3"]
+
+
 @pytest.mark.tpu("v5e-4")
 def test_a_bit_flip_silently_changes_one_replica_once(tpu):
     everywhere = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P())

@@ -90,7 +90,7 @@ impl Data {
     pub fn into_held(self) -> Result<Arc<Held>> {
         match self {
             Self::Shared(held) => Ok(held),
-            _ => Err(Error::invalid("this process shares its slice with no other")),
+            _ => Err(not_shared()),
         }
     }
 }
@@ -123,6 +123,10 @@ impl Drop for Runner {
             link.release(*program);
         }
     }
+}
+
+pub(crate) fn not_shared() -> Error {
+    Error::invalid("this process shares its slice with no other")
 }
 
 /// Maps each device's part of each array.

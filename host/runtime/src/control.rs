@@ -63,7 +63,7 @@ fn estimate(source: &[u8], settings: &Settings, options: &CompileOptions) -> Res
     let program = Program::compile_any_size(source, &client.hardware, options)?;
     let parameters = program.compiled.assumed_parameters();
     let timing = client.machine()?.run(&program.plan, &program.placement, &parameters)?;
-    let mut tally = Tally::default();
+    let mut tally = Tally::new(&client.faults);
     let assumed = &Vec::from_iter(0..parameters.len());
     tally.add(&Launched { program: &program, timing: &Arc::new(timing), assumed, is_first: true });
     Ok(tally.record(client.heading(), &client.hardware))

@@ -1,18 +1,21 @@
 //! A program loaded on a client's devices, and what a launch does before it runs: it checks its
 //! arguments, takes those that are donated, and charges its results.
 
-use std::sync::{Arc, OnceLock};
+mod job;
+
+use std::sync::Arc;
 
 use itertools::{Itertools, izip};
 use tpusim_compiler::Placed;
 use tpusim_core::DeviceId;
-use tpusim_eval::{Host, NoHost};
+use tpusim_eval::Host;
 use tpusim_ir::{DType, MemoryKind};
 
-use crate::backend::{Data, Runner, convert};
+use crate::backend::Runner;
 use crate::buffer::{Cell, Contents, Shape};
 use crate::device_thread::DeviceThread;
-use crate::{Buffer, Client, Error, Event, Place, Program, Result, hbm};
+use crate::{Buffer, Client, Error, Event, MemoryStats, Place, Program, Result, hbm};
+use job::Job;
 
 /// By parameter or result, then by device.
 type Cells = Vec<Vec<Cell>>;
@@ -91,42 +94,35 @@ impl Executable {
         self.check(arguments, &aliases)?;
         let (inputs, addresses) = self.exchange(arguments, &aliases)?;
 
-        let thread = self.client.thread();
-        let spans_processes = self.positions.len() < self.program.devices().len();
-        let calls_back = options.host.is_some();
-        let is_quick = !calls_back
-            && !spans_processes
-            && !self.client.options().pace
-            && self.program.is_quick();
         let cells = |_| self.positions.iter().map(|_| Cell::default()).collect();
-        let outputs: Cells = self.results.iter().map(cells).collect();
-        let job = Job {
-            runner: self.runner.clone(),
-            inputs,
-            outputs: outputs.clone(),
-            host: options.host,
-        };
-        let done = match DeviceThread::is_current() || (is_quick && thread.is_idle()) {
+        let cells: Cells = self.results.iter().map(cells).collect();
+        let runner = self.runner.clone();
+        let done = self.start(Job { runner, inputs, outputs: cells.clone(), host: options.host });
+
+        let mut outputs = Vec::with_capacity(self.positions.len());
+        for (local, (device, addresses)) in self.local_devices().zip(addresses).enumerate() {
+            let parts = izip!(&self.results, &compiled.results, &cells, addresses);
+            let buffers = parts.map(|(shape, placed, cells, address)| {
+                let place = Place { device, memory: placed.memory };
+                let contents =
+                    Contents { data: cells[local].clone(), ready: done.clone(), address };
+                Buffer::new(&self.client, place, shape.clone(), contents)
+            });
+            outputs.push(buffers.collect());
+        }
+        Ok(Launch { outputs, done })
+    }
+
+    /// Runs a job here if it is quick and nothing is ahead of it, and otherwise queues it.
+    fn start(&self, job: Job) -> Event {
+        let (thread, calls_back) = (self.client.thread(), job.host.is_some());
+        let spans_processes = self.positions.len() < self.program.devices().len();
+        let may_wait = calls_back || spans_processes || self.client.options().pace;
+        let is_quick = !may_wait && self.program.is_quick();
+        match DeviceThread::is_current() || (is_quick && thread.is_idle()) {
             true => Event::finished(job.run()),
             false => thread.submit(calls_back, move || job.run()),
-        };
-
-        let of_device = |(local, (device, addresses)): (usize, (DeviceId, Vec<u64>))| {
-            let buffer =
-                |(shape, placed, cells, address): (&Arc<Shape>, &Placed, &Vec<Cell>, u64)| {
-                    let contents =
-                        Contents { data: cells[local].clone(), ready: done.clone(), address };
-                    Buffer::new(
-                        &self.client,
-                        Place { device, memory: placed.memory },
-                        shape.clone(),
-                        contents,
-                    )
-                };
-            izip!(&self.results, &compiled.results, &outputs, addresses).map(buffer).collect()
-        };
-        let outputs = self.local_devices().zip(addresses).enumerate().map(of_device).collect();
-        Ok(Launch { outputs, done })
+        }
     }
 
     fn check(&self, arguments: &[Vec<&Buffer>], aliases: &[Option<usize>]) -> Result<()> {
@@ -177,7 +173,6 @@ impl Executable {
         }
         let mut is_new = vec![true; self.results.len()];
         aliases.iter().flatten().for_each(|&result| is_new[result] = false);
-        let in_hbm = |placed: &Placed| placed.memory == MemoryKind::Device;
 
         let mut memory = self.client.memory();
         for device in self.local_devices() {
@@ -188,30 +183,38 @@ impl Executable {
                 .check_buffers(new.map(|(placed, _)| placed.bytes), self.client.coords(device))?;
             hbm::check_temporaries(&module.name, compiled.memory.temporaries, free)?;
         }
-        let of_device = |(buffers, device): (&Vec<&Buffer>, DeviceId)| {
-            let hbm = memory.of(device);
-            let mut addresses = vec![None; self.results.len()];
-            for (buffer, result) in
-                izip!(buffers, aliases).filter_map(|(buffer, alias)| Some((buffer, (*alias)?)))
-            {
-                addresses[result] = buffer.contents.lock().take().map(|donated| donated.address);
-                if addresses[result].is_some() && buffer.place().memory == MemoryKind::Device {
-                    hbm.release(buffer.size());
-                }
-            }
-            compiled
-                .results
-                .iter()
-                .filter(|placed| in_hbm(placed))
-                .for_each(|placed| hbm.allocate(placed.bytes));
-            hbm.peak_reserved = hbm.peak_reserved.max(compiled.memory.temporaries);
-            let address = |(taken, shape): (Option<u64>, &Arc<Shape>)| {
-                taken.unwrap_or_else(|| self.client.new_address(shape.size))
-            };
-            izip!(addresses, &self.results).map(address).collect()
-        };
-        Ok((inputs, arguments.iter().zip(self.local_devices()).map(of_device).collect()))
+        let of_devices = izip!(arguments, self.local_devices());
+        let addresses =
+            of_devices.map(|(buffers, device)| self.charge(buffers, aliases, memory.of(device)));
+        Ok((inputs, addresses.collect()))
     }
+
+    /// Takes one device's donated buffers, and charges its results. Returns their addresses.
+    fn charge(
+        &self,
+        buffers: &[&Buffer],
+        aliases: &[Option<usize>],
+        hbm: &mut MemoryStats,
+    ) -> Vec<u64> {
+        let compiled = &self.program.compiled;
+        let mut donated = vec![None; self.results.len()];
+        for (buffer, &alias) in izip!(buffers, aliases) {
+            let Some(result) = alias else { continue };
+            donated[result] = buffer.contents.lock().take().map(|contents| contents.address);
+            if donated[result].is_some() && buffer.place().memory == MemoryKind::Device {
+                hbm.release(buffer.size());
+            }
+        }
+        compiled.results.iter().filter(|it| in_hbm(it)).for_each(|it| hbm.allocate(it.bytes));
+        hbm.peak_reserved = hbm.peak_reserved.max(compiled.memory.temporaries);
+        izip!(donated, &self.results)
+            .map(|(address, shape)| address.unwrap_or_else(|| self.client.new_address(shape.size)))
+            .collect()
+    }
+}
+
+fn in_hbm(placed: &Placed) -> bool {
+    placed.memory == MemoryKind::Device
 }
 
 /// A donated buffer may be overwritten, so it cannot be another argument too.
@@ -235,43 +238,4 @@ fn check_donations(buffers: &[&Buffer], aliases: &[Option<usize>]) -> Result<()>
         )));
     }
     Ok(())
-}
-
-/// A launch, ready to run.
-struct Job {
-    runner: Arc<Runner>,
-    inputs: Cells,
-    outputs: Cells,
-    host: Option<Box<dyn Host + Send>>,
-}
-
-impl Job {
-    fn run(mut self) -> Result<()> {
-        let results = Error::catch(|| {
-            let arguments = convert(std::mem::take(&mut self.inputs), take)?;
-            self.runner.run(arguments, self.host.as_deref_mut().unwrap_or(&mut NoHost))
-        });
-        let fill = |cell: &Cell, data: Result<Data>| drop(cell.set(data));
-        match results {
-            Ok(results) => {
-                let pairs = izip!(self.outputs.iter().flatten(), results.into_iter().flatten());
-                pairs.for_each(|(cell, shard)| fill(cell, Ok(shard)));
-                Ok(())
-            }
-            Err(error) => {
-                self.outputs.iter().flatten().for_each(|cell| fill(cell, Err(error.clone())));
-                Err(error)
-            }
-        }
-    }
-}
-
-/// Moves the data out of a cell that nothing else holds, so that it can be written in place.
-fn take(cell: Cell) -> Result<Data> {
-    let data =
-        Arc::try_unwrap(cell).map_or_else(|shared| shared.get().cloned(), OnceLock::into_inner);
-    // Launches run in order, so only one from inside a host callback can be ahead of its argument.
-    data.unwrap_or_else(|| {
-        Err(Error::invalid("a host callback used an array that waits for the callback"))
-    })
 }

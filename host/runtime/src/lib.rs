@@ -60,7 +60,7 @@ pub use executable::{Executable, Launch, LaunchOptions};
 pub use hbm::MemoryStats;
 pub use host_array::{Element, HostArray, copy_to_host};
 pub use options::{ClientOptions, Settings};
-pub use profile::{Profile, finish_record};
+pub use profile::Profile;
 pub use program::{CompileOptions, Program};
 pub use task::Task;
 pub use topology::{PLATFORM, Topology};

@@ -10,10 +10,9 @@ use itertools::{Itertools, izip};
 use tpusim_compiler::Compiled;
 use tpusim_core::{SimTime, SpanKind, TagTime, Timing, Traffic};
 use tpusim_ir::Module;
-use tpusim_reports::{Lane, Op, Program, Record, Span};
+use tpusim_reports::{Lane, Op, Program, Span};
 
-/// How many programs of a record keep their timelines, and how many starts each keeps.
-const TIMELINES_KEPT: usize = 8;
+/// How many of its launches a program keeps the starts of.
 const STARTS_KEPT: usize = 256;
 
 pub struct Profile {
@@ -55,23 +54,23 @@ impl Profile {
     }
 
     /// Notes that the program was compiled again.
-    pub fn add_compile(&mut self) {
+    pub(crate) fn add_compile(&mut self) {
         self.template.compiles += 1;
     }
 
-    pub fn add_start(&mut self, since_first_launch: SimTime) {
+    pub(crate) fn add_start(&mut self, since_first_launch: SimTime) {
         let starts = &mut self.template.start_seconds;
         starts.extend((starts.len() < STARTS_KEPT).then(|| since_first_launch.seconds()));
     }
 
     /// Returns whether the assumption is new.
-    pub fn assume(&mut self, assumption: String) -> bool {
+    pub(crate) fn assume(&mut self, assumption: String) -> bool {
         let is_new = !self.assumptions.contains(&assumption);
         self.assumptions.extend(is_new.then_some(assumption));
         is_new
     }
 
-    pub fn calls(&self) -> u64 {
+    pub(crate) fn calls(&self) -> u64 {
         self.template.calls
     }
 
@@ -80,7 +79,7 @@ impl Profile {
     }
 
     /// The sums over all launches.
-    pub fn totals(&self) -> Timing {
+    pub(crate) fn totals(&self) -> Timing {
         let mut totals = self.sums.clone();
         self.streak.iter().for_each(|(timing, count)| add_to(&mut totals, timing, *count));
         totals
@@ -155,29 +154,4 @@ fn add_to(sums: &mut Timing, timing: &Timing, count: u64) {
         add(&mut sum.in_flight, tag.in_flight);
     }
     Traffic::add(&mut sums.traffic, &timing.traffic, count);
-}
-
-/// Sets the metrics of a record of launched programs, and drops repeated assumptions.
-pub fn finish_record(record: &mut Record) {
-    // Threads and processes launch in no fixed order, so the record takes its own.
-    let total = Program::total_seconds;
-    record.programs.sort_by(|a, b| total(b).total_cmp(&total(a)).then_with(|| a.name.cmp(&b.name)));
-    let is_minor = |program: &&mut Program| program.start_seconds.is_empty();
-    record
-        .programs
-        .iter_mut()
-        .skip(TIMELINES_KEPT)
-        .filter(is_minor)
-        .for_each(|it| it.timeline.clear());
-    let programs = &record.programs;
-    let seconds = programs.iter().fold(0.0, |sum, it| sum + total(it));
-    let launches: u64 = programs.iter().map(|program| program.calls).sum();
-    let compiles: u64 = programs.iter().map(|program| program.compiles).sum();
-    let peak = programs.iter().map(|program| program.peak_hbm_bytes).max().unwrap_or(0);
-    record.set_metric("seconds", seconds);
-    record.set_metric("peak_hbm_bytes", peak);
-    record.set_metric("fits", peak <= record.hardware.device_hbm_bytes);
-    record.set_metric("launches", launches);
-    record.set_metric("compiles", compiles);
-    record.assumptions = std::mem::take(&mut record.assumptions).into_iter().unique().collect();
 }

@@ -3,15 +3,20 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tpusim_core::{Hardware, NetworkUse, SimTime, Timing, Traffic};
+use itertools::Itertools;
+use tpusim_core::{Fault, Hardware, NetworkUse, SimTime, Timing, Traffic};
 use tpusim_reports::Record;
 
-use crate::{Profile, Program, finish_record};
+use crate::{Profile, Program};
 
-#[derive(Default)]
+/// How many programs of a record keep their timelines.
+const TIMELINES_KEPT: usize = 8;
+
 pub(crate) struct Tally {
     /// By the programs' fingerprints, in the order of their first launches.
     pub profiles: IndexMap<u64, Profile>,
+    /// Those that the stretch began with, and those injected since, repaired or not.
+    pub faults: Vec<Fault>,
     /// The time of the launches so far, if the tally notes when each began.
     elapsed: Option<SimTime>,
 }
@@ -27,8 +32,12 @@ pub(crate) struct Launched<'a> {
 }
 
 impl Tally {
-    pub fn with_starts() -> Self {
-        Self { elapsed: Some(SimTime::ZERO), ..Self::default() }
+    pub fn new(faults: &[Fault]) -> Self {
+        Self { profiles: IndexMap::new(), faults: faults.to_vec(), elapsed: None }
+    }
+
+    pub fn with_starts(faults: &[Fault]) -> Self {
+        Self { elapsed: Some(SimTime::ZERO), ..Self::new(faults) }
     }
 
     /// Returns the profile's index, and whether more than its number of calls has changed.
@@ -57,7 +66,8 @@ impl Tally {
     }
 
     pub fn record(&self, heading: Record, hardware: &Hardware) -> Record {
-        let mut record = Record { network: self.network(hardware), ..heading };
+        let faults = self.faults.iter().map(Fault::to_string).collect();
+        let mut record = Record { network: self.network(hardware), faults, ..heading };
         for profile in self.profiles.values() {
             record.programs.push(profile.program());
             record.assumptions.extend_from_slice(profile.assumptions());
@@ -74,4 +84,24 @@ impl Tally {
         }
         tpusim_interconnect::network_use(hardware, &traffic, time)
     }
+}
+
+/// Sets the metrics of a record of launched programs, and drops repeated assumptions.
+pub(crate) fn finish_record(record: &mut Record) {
+    // Threads and processes launch in no fixed order, so the record takes its own.
+    let total = tpusim_reports::Program::total_seconds;
+    record.programs.sort_by(|a, b| total(b).total_cmp(&total(a)).then_with(|| a.name.cmp(&b.name)));
+    let shorter = record.programs.iter_mut().skip(TIMELINES_KEPT);
+    shorter.filter(|it| it.start_seconds.is_empty()).for_each(|it| it.timeline.clear());
+    let programs = &record.programs;
+    let seconds = programs.iter().fold(0.0, |sum, it| sum + total(it));
+    let launches: u64 = programs.iter().map(|program| program.calls).sum();
+    let compiles: u64 = programs.iter().map(|program| program.compiles).sum();
+    let peak = programs.iter().map(|program| program.peak_hbm_bytes).max().unwrap_or(0);
+    record.set_metric("seconds", seconds);
+    record.set_metric("peak_hbm_bytes", peak);
+    record.set_metric("fits", peak <= record.hardware.device_hbm_bytes);
+    record.set_metric("launches", launches);
+    record.set_metric("compiles", compiles);
+    record.assumptions = std::mem::take(&mut record.assumptions).into_iter().unique().collect();
 }

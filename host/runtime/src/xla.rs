@@ -2,13 +2,14 @@
 
 mod hlo;
 mod hlo_messages;
+mod sharding;
 
 use std::collections::BTreeMap;
 
 pub use hlo::optimized_module;
 use prost::Message;
-use tpusim_compiler::Placed;
-use tpusim_ir::{DType, DeviceOrder, Subgroup, XlaSharding};
+pub use sharding::sharding;
+use tpusim_ir::DType;
 
 use crate::{CompileOptions, Error, Program, Result};
 
@@ -78,31 +79,6 @@ struct ComputationDevices {
     replica_device_ids: Vec<i64>,
 }
 
-#[derive(Message)]
-pub(crate) struct OpSharding {
-    #[prost(int32, tag = "1")]
-    kind: i32,
-    #[prost(int64, repeated, tag = "3")]
-    tile_assignment_dimensions: Vec<i64>,
-    #[prost(int64, repeated, tag = "4")]
-    tile_assignment_devices: Vec<i64>,
-    #[prost(bool, tag = "6")]
-    replicate_on_last_tile_dim: bool,
-    #[prost(int32, repeated, tag = "8")]
-    last_tile_dims: Vec<i32>,
-    #[prost(int64, repeated, tag = "9")]
-    iota_reshape_dims: Vec<i64>,
-    #[prost(int32, repeated, tag = "10")]
-    iota_transpose_perm: Vec<i32>,
-}
-
-// The kinds of `OpSharding`.
-const REPLICATED: i32 = 0;
-const MAXIMAL: i32 = 1;
-const TILED: i32 = 3;
-const MANUAL: i32 = 4;
-const UNREDUCED: i32 = 6;
-
 /// Reads a `CompileOptionsProto`.
 pub fn compile_options(bytes: &[u8]) -> Result<CompileOptions> {
     let unreadable = |error| Error::invalid(format!("the compile options cannot be read: {error}"));
@@ -168,47 +144,4 @@ fn assignment(program: &Program) -> DeviceAssignment {
         computation_count: partitions as i32,
         computation_devices: (0..partitions).map(of_partition).collect(),
     }
-}
-
-/// The `OpSharding` of a parameter or result.
-pub fn sharding(placed: &Placed) -> Vec<u8> {
-    op_sharding(placed).encode_to_vec()
-}
-
-fn op_sharding(placed: &Placed) -> OpSharding {
-    let of_kind = |kind| OpSharding { kind, ..OpSharding::default() };
-    let wide = |numbers: &[usize]| numbers.iter().map(|&number| number as i64).collect();
-    let tiling = match placed.sharding.as_deref().map(XlaSharding::from) {
-        Some(XlaSharding::Tiled(tiling)) => tiling,
-        Some(XlaSharding::Unreduced) => return of_kind(UNREDUCED),
-        Some(XlaSharding::Maximal(device)) => {
-            let tile_assignment_devices = vec![device];
-            return OpSharding {
-                tile_assignment_dimensions: vec![1],
-                tile_assignment_devices,
-                ..of_kind(MAXIMAL)
-            };
-        }
-        _ => return of_kind(REPLICATED),
-    };
-    let mut proto = OpSharding { tile_assignment_dimensions: wide(&tiling.dims), ..of_kind(TILED) };
-    match &tiling.devices {
-        DeviceOrder::Iota { reshape, permutation } => {
-            proto.iota_reshape_dims = wide(reshape);
-            proto.iota_transpose_perm = permutation.iter().map(|&dim| dim as i32).collect();
-        }
-        listed => {
-            proto.tile_assignment_devices = listed.to_vec().into_iter().map(i64::from).collect()
-        }
-    }
-    let kind = |subgroup: &Subgroup| match subgroup {
-        Subgroup::Replicated => REPLICATED,
-        Subgroup::Manual => MANUAL,
-        Subgroup::Unreduced => UNREDUCED,
-    };
-    match tiling.subgroups[..] {
-        [Subgroup::Replicated] => proto.replicate_on_last_tile_dim = true,
-        _ => proto.last_tile_dims = tiling.subgroups.iter().map(kind).collect(),
-    }
-    proto
 }

@@ -16,7 +16,7 @@ pub fn system_device(spec: &str, devices: &[DeviceName]) -> Result<DeviceName> {
     let is_system = asked.kind.as_deref() == Some(SYSTEM);
     let pattern = if is_system { asked.clone() } else { asked.with_device(SYSTEM, 0) };
     let matching = devices.iter().filter(|device| pattern.matches(device)).collect_vec();
-    check_one("job", &matching, |device| device.job.as_deref().unwrap_or_default().to_owned())?;
+    check_one("job", &matching, job)?;
     matching.into_iter().min().cloned().ok_or_else(|| match asked == DeviceName::default() {
         true => Error::invalid("No TPU_SYSTEM device found. Please ensure that you're connected to a host with a TPU_SYSTEM device."),
         false => Error::invalid(format!("No matching devices found for '{spec}'")),
@@ -34,7 +34,7 @@ pub fn host_system_devices(spec: &DeviceName, devices: &[DeviceName]) -> Result<
             format!("No host devices found matching {pattern}"),
         ));
     }
-    check_one("job", &hosts, |device| device.job.as_deref().unwrap_or_default().to_owned())?;
+    check_one("job", &hosts, job)?;
     check_one("replica", &hosts, |device| device.replica.unwrap_or_default().to_string())?;
     Ok(hosts.into_iter().sorted().cloned().collect())
 }
@@ -55,6 +55,10 @@ pub fn tpu_devices(spec: &DeviceName, devices: &[DeviceName]) -> Result<Vec<Vec<
         ))),
         _ => Ok(hosts),
     }
+}
+
+fn job(device: &DeviceName) -> String {
+    device.job.as_deref().unwrap_or_default().to_owned()
 }
 
 fn check_one(

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::reports::{Entry, Report};
 use super::wire::{Hello, Wire};
-use crate::{Profile, Record, Result};
+use crate::{Fault, Profile, Record, Result};
 
 /// Launches this close together are reported together, since a write costs more than a small one.
 const BATCH_TIME: Duration = Duration::from_millis(2);
@@ -30,6 +30,10 @@ impl Reporter {
         if profiles[index].calls() == 1 || self.last_write.elapsed() > BATCH_TIME {
             self.flush(profiles);
         }
+    }
+
+    pub fn injected(&mut self, fault: Fault) {
+        self.write(&[Report::Injected(fault.to_string())]);
     }
 
     pub fn flush(&mut self, profiles: &IndexMap<u64, Profile>) {

@@ -6,13 +6,15 @@ use serde::{Deserialize, Serialize};
 use tpusim_reports::{Program, Record};
 
 use super::wire::Wire;
-use crate::finish_record;
+use crate::tally::finish_record;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     /// Figures are over all launches so far, so they do not depend on when reports are sent.
     /// `entry` is left out when only the number of calls has changed.
     Launched { fingerprint: u64, calls: u64, entry: Option<Box<Entry>> },
+    /// A fault that the program itself injected.
+    Injected(String),
     /// A record without programs: the network, start-up and what was observed.
     Closed(Box<Record>),
 }
@@ -27,6 +29,7 @@ pub(super) struct Entry {
 #[derive(Default)]
 pub(super) struct Received {
     entries: IndexMap<u64, Entry>,
+    faults: Vec<String>,
     last: Record,
 }
 
@@ -43,6 +46,7 @@ impl Received {
                     }
                     known.program.calls = calls;
                 }
+                Report::Injected(fault) => received.faults.push(fault),
                 Report::Closed(last) => received.last = *last,
             }
         }
@@ -50,7 +54,7 @@ impl Received {
     }
 
     fn seconds(&self) -> f64 {
-        self.entries.values().map(|entry| entry.program.seconds * entry.program.calls as f64).sum()
+        self.entries.values().map(|entry| entry.program.total_seconds()).sum()
     }
 }
 
@@ -62,6 +66,8 @@ pub(super) fn merge(mut record: Record, mut clients: Vec<Received>) -> Record {
     });
     let last =
         clients.first_mut().map(|client| std::mem::take(&mut client.last)).unwrap_or_default();
+    let injected = clients.iter().flat_map(|client| &client.faults);
+    record.faults.extend(injected.sorted().dedup().cloned());
 
     // The same program, taking the same time, is one entry however many processes ran it.
     let mut programs = IndexMap::<(u64, u64), Program>::new();

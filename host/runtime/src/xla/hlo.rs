@@ -1,7 +1,8 @@
 //! One device's scheduled program as an `HloModuleProto`, which is how `as_text()` wants it.
 //!
-//! Collectives and host copies are HLO's own. Every other kernel is a custom call that is named after its kind,
-//! since no code is generated for it; the blocks of a loop or conditional are its computations.
+//! Collectives and host copies are HLO's own. Every other kernel is a custom call that is named
+//! after its kind, since no code is generated for it; the blocks of a loop or conditional are its
+//! computations.
 
 use itertools::{Itertools, izip};
 use prost::Message;
@@ -11,7 +12,7 @@ use tpusim_core::Transfer;
 use tpusim_ir::{DType, Layout, MemoryKind, Module, TensorType};
 
 use super::hlo_messages::*;
-use super::op_sharding;
+use super::sharding::op_sharding;
 use crate::Program;
 
 /// A serialized `HloModuleProtoWithConfig`.

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::OpSharding;
+use super::sharding::OpSharding;
 
 pub const MAY_ALIAS: i32 = 1;
 
@@ -109,7 +109,7 @@ pub struct Instruction {
     #[prost(int64, repeated, tag = "38")]
     pub called_computation_ids: Vec<i64>,
     #[prost(message, optional, tag = "40")]
-    pub sharding: Option<OpSharding>,
+    pub(super) sharding: Option<OpSharding>,
     #[prost(message, repeated, tag = "49")]
     pub replica_groups: Vec<ReplicaGroup>,
     #[prost(message, repeated, tag = "52")]

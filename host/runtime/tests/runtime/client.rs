@@ -132,6 +132,19 @@ fn a_fault_fails_launches_until_it_is_repaired() {
 }
 
 #[test]
+fn a_record_lists_the_faults_of_its_own_stretch() {
+    let (client, slow) = (client("v5e-4"), "kind=chip_slow,chip=0,factor=4");
+    let faults_of = |body: &dyn Fn()| client.measure(body).unwrap().1.faults;
+    let inject = || client.inject(slow.parse().unwrap()).unwrap();
+    for repaired in [None, Some(slow.parse().unwrap())] {
+        assert_eq!(faults_of(&inject), [slow]);
+        assert_eq!(faults_of(&|| client.repair(repaired).unwrap()), [slow]);
+        assert_eq!(faults_of(&|| ()), [""; 0]);
+    }
+    assert_eq!(client.record().unwrap().faults, [slow; 2]);
+}
+
+#[test]
 fn clients_are_apart_and_a_closed_one_says_so() {
     let (first, second) = (client("v5e-4"), client("v4-8"));
     let buffer = zeros(&first);
