@@ -110,6 +110,8 @@ impl Plugin {
         unsafe { self.check(self.invoke(&mut arguments)?) }.map(|()| arguments.value)
     }
 
+    /// # Safety
+    /// As for [`Self::call`].
     unsafe fn invoke<A: Args>(self, arguments: &mut Padded<A>) -> Result<*mut Error, Status> {
         let missing =
             || Status::unavailable(format!("the plugin is too old to have PJRT_{}", A::NAME));

@@ -112,12 +112,16 @@ pub fn text(slice: &Slice<u8>) -> String {
 
 /// Hands bytes to the caller, with the function that frees them.
 pub fn serialized(bytes: Vec<u8>) -> Serialized {
-    unsafe extern "C" fn free(owner: *mut c_void) {
-        // SAFETY: the caller passes back the owner made below, once.
-        drop(unsafe { Box::from_raw(owner.cast::<Vec<u8>>()) });
-    }
     let view = bytes.as_slice().into();
-    Serialized { bytes: view, owner: Box::into_raw(Box::new(bytes)).cast(), deleter: Some(free) }
+    let owner = Box::into_raw(Box::new(bytes)).cast();
+    Serialized { bytes: view, owner, deleter: Some(free_serialized) }
+}
+
+/// # Safety
+/// `owner` came from [`serialized`], and is not used again.
+pub unsafe extern "C" fn free_serialized(owner: *mut c_void) {
+    // SAFETY: as the caller promised.
+    drop(unsafe { Box::from_raw(owner.cast::<Vec<u8>>()) });
 }
 
 /// Lets a value with raw pointers cross threads.

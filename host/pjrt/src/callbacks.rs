@@ -11,7 +11,7 @@ use tpusim_pjrt_abi::{
 use tpusim_runtime::{Code, Error, Event, Host, Result, Shard, TensorType};
 
 use crate::boundary::{
-    Handle, Shared, array, calls, deref, destroy, give, items, object, serialized,
+    Handle, Shared, array, calls, deref, destroy, free_serialized, give, items, object, serialized,
 };
 use crate::error::{from_code, from_raw, into_raw};
 
@@ -59,7 +59,7 @@ impl Callbacks {
         }
         unsafe extern "C" fn free(_data: *mut c_void, owner: *mut c_void) {
             // SAFETY: the receiver passes back the owner made below, once.
-            drop(unsafe { Box::from_raw(owner.cast::<Vec<u8>>()) });
+            unsafe { free_serialized(owner) }
         }
         let info = self.find(channel, position, |device| &device.sends)?;
         let owned = serialized(data.to_bytes()?);

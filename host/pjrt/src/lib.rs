@@ -15,6 +15,7 @@ mod event;
 mod executable;
 mod execute;
 mod layout;
+mod load;
 mod passthrough;
 mod profiler;
 mod topology;
@@ -27,7 +28,7 @@ use std::sync::LazyLock;
 use tpusim_pjrt_abi::{Api, Extension, ExtensionKind, args};
 use tpusim_runtime::{ClientOptions, Error};
 
-use boundary::{Shared, entry, register};
+use boundary::{Shared, entry};
 
 /// The one symbol that a PJRT client looks for.
 #[unsafe(no_mangle)]
@@ -35,7 +36,7 @@ pub extern "C" fn GetPjrtApi() -> *const Api {
     static API: LazyLock<Shared<*const Api>> = LazyLock::new(|| {
         control::finish_at_exit();
         // Bad settings are reported when a client is created, where JAX shows the error.
-        let options = ClientOptions::from_environment().ok();
+        let options = Error::catch(ClientOptions::from_environment).ok();
         match options.and_then(|options| Some((options.libtpu.clone()?, options))) {
             None => Shared(Box::leak(Box::new(emulated_api()))),
             Some((library, options)) => Shared(
@@ -59,7 +60,8 @@ fn emulated_api() -> Api {
     buffer::register(&mut api);
     callbacks::register(&mut api);
     executable::register(&mut api);
-    register::<args::Execute>(&mut api);
+    load::register(&mut api);
+    execute::register(&mut api);
 
     let layouts = [
         entry::<args::LayoutDestroy>,

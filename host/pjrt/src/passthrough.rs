@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tpusim_pjrt_abi::{self as abi, Api, Function, NamedValue, Plugin, Slot, args};
 use tpusim_runtime::libtpu::Observer;
-use tpusim_runtime::{ClientOptions, Program, Result, STABLEHLO_VERSION};
+use tpusim_runtime::{ClientOptions, Error, Program, Result, STABLEHLO_VERSION};
 
 use crate::boundary::{Shared, array, array_mut, deref, items};
 
@@ -69,7 +69,7 @@ unsafe fn forward<A>(
     // SAFETY: the caller's own call, unchanged.
     let error = unsafe { function(arguments) };
     if let (true, [arguments]) = (error.is_null(), array_mut(arguments.cast::<A>(), 1)) {
-        drop(tpusim_runtime::Error::catch(|| after(passthrough, arguments)));
+        drop(Error::catch(|| after(passthrough, arguments)));
     }
     error
 }
@@ -154,6 +154,10 @@ unsafe extern "C" fn completed(error: *mut abi::Error, launch: *mut c_void) {
         (launch, succeeded)
     };
     if succeeded {
-        passthrough.observer.launched(&program, started);
+        // A panic must not unwind into libtpu, and whatever becomes of the record, the launch stands.
+        drop(Error::catch(|| {
+            passthrough.observer.launched(&program, started);
+            Ok(())
+        }));
     }
 }
