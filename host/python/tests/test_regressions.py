@@ -105,7 +105,9 @@ def test_records_are_the_same_on_one_thread_and_on_two(tmp_path):
     def text(threads):
         command = f"tpusim exec --slice v5e-8 --record {threads}.json --".split()
         environment = os.environ | {"TPUSIM_THREADS": threads}
-        subprocess.run([*command, sys.executable, "train.py"], cwd=tmp_path, env=environment)
+        subprocess.run(
+            [*command, sys.executable, "train.py"], cwd=tmp_path, env=environment, check=True
+        )
         return (tmp_path / f"{threads}.json").read_text().rpartition('"observed"')[0]
 
     one, two = text("1"), text("2")

@@ -30,14 +30,16 @@ def path() -> str:
     return found
 
 
-def run(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([path(), *arguments], capture_output=True, encoding="utf-8")
+def run(arguments: Sequence[str], input: str | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([path(), *arguments], input=input, capture_output=True, encoding="utf-8")
 
 
-def output(arguments: Sequence[str]) -> str:
+def output(arguments: Sequence[str], input: str | None = None) -> str:
     """What a command prints. A workload that does not fit is a result, not an error."""
-    result = run(arguments)
-    if not 0 <= result.returncode < BAD_INPUT:
+    result = run(arguments, input)
+    if result.returncode < 0:
+        raise Error(f"tpusim was ended by signal {-result.returncode}. {result.stderr}".strip())
+    if result.returncode >= BAD_INPUT:
         raise Error(re.sub("(?m)^error: ", "", result.stderr.strip()))
     return result.stdout
 

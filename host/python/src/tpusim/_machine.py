@@ -44,7 +44,7 @@ class Machine:
         self._call("inject", fault=_fault(kind, keys))
 
     def repair(self, kind: str | None = None, **keys: object) -> None:
-        """Undoes the `inject` with the same arguments, or without any, every fault."""
+        """Ends the active faults of the part that `inject` would break; by default, every fault."""
         self._call("repair", fault=kind and _fault(kind, keys))
 
     def memory(self, device: int = 0) -> dict[str, int]:

@@ -11,15 +11,12 @@ from typing import Any, TextIO
 
 def run_batch(line: str, version: str) -> str:
     """Runs on a node, with that node's own binary."""
-    import subprocess
-
     from tpusim import _binary
 
     found = _binary.output(["--version"]).split()[-1]
     if found != version:
         raise RuntimeError(f"a node has tpusim {found}, and the driver has {version}")
-    command = [_binary.path(), "batch"]
-    return subprocess.run(command, input=line, capture_output=True, text=True, check=True).stdout
+    return _binary.output(["batch"], line)
 
 
 def answer(ray: Any, tasks: "queue.Queue[tuple[str, Any] | None]", output: TextIO) -> None:

@@ -101,10 +101,8 @@ def test_a_comparison(show, runs):
             "compare",
             "base.json",
             "head.json",
-            "--fail-above",
-            "2%",
-            "--format",
-            "html",
+            "--fail-above=2%",
+            "--format=html",
         ]
         assert subprocess.run(command, cwd=runs, stdout=file).returncode == 1
     assert f"because {HOSTILE}:" in show(runs / "comparison.html").inner_text("h1")
