@@ -86,5 +86,11 @@ def test_auto_says_why_it_emulates_and_libtpu_refuses(
 
 def test_the_rust_client_has_the_same_switch(install):
     command = ["cargo", "run", "--quiet", "--release", "--example", "switch"]
-    printed = subprocess.check_output(command, env=os.environ | install(), text=True)
+    env = os.environ | install()
+    printed = subprocess.check_output(command, env=env, text=True)
     assert printed == "[2.0, 5.0] on libtpu: libtpu has a v5e-4\n"
+
+    # The stand-in asks no server, but a real libtpu without chips would.
+    del env["TPU_SKIP_MDS_QUERY"]
+    printed = subprocess.check_output(command, env=env, text=True)
+    assert printed.startswith("[2.0, 5.0] on emulated") and "no TPU on its PCI bus" in printed

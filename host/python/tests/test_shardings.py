@@ -134,7 +134,6 @@ def mark_sliced_all_reduces(hlo):
 def test_bytes_sent_are_those_of_xlas_partitioner(program, run_script, tmp_path):
     dump = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=jit_step"
     flags = f"{dump} --xla_dump_hlo_pass_re=spmd-part --xla_backend_optimization_level=0"
-    flags += " --xla_enable_hlo_sharding_v3=false"
     arguments = ["--compile-only"] if program.startswith("train") else ["--steps", "1"]
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
     subprocess.run([sys.executable, PROGRAMS / program, *arguments], env=on_cpu, check=True)

@@ -14,7 +14,7 @@ use crate::device_thread::DeviceThread;
 use crate::engine::{Answer, Command, Engine};
 use crate::hbm::{self, Hbm};
 use crate::launcher::Link;
-use crate::libtpu::{BackendChoice, Chips, Observer, select};
+use crate::libtpu::{BackendChoice, Chips, Observer, has_chips_on_the_bus, select};
 use crate::{ClientOptions, Code, CompileOptions, Error, Executable, Program, Result, Topology};
 
 /// Clones are the same client, and may be used from any thread.
@@ -180,7 +180,14 @@ fn apply_switch(options: &mut ClientOptions) -> Result<Option<Chips>> {
         return Ok(None);
     }
     let mut chips = None;
-    let probe = |library: &_| chips.insert(Chips::start(library)?).hardware();
+    let probe = |library: &_| {
+        // A library cannot safely set a variable in its caller's process, as `exec` does in its own.
+        let would_ask = !has_chips_on_the_bus() && std::env::var_os("TPU_SKIP_MDS_QUERY").is_none();
+        if would_ask && options.backend == BackendChoice::Auto {
+            return Err(Error::new(Code::Unavailable, "this machine has no TPU on its PCI bus"));
+        }
+        chips.insert(Chips::start(library)?).hardware()
+    };
     let selection =
         select(options.backend, Some(&options.hardware), options.needs_emulation(), probe)?;
     (options.libtpu, options.backend_reason) =
