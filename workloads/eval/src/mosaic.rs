@@ -225,21 +225,42 @@ impl Launch<'_> {
             let is_large = device.grid.iter().fold(elements, |all, &it| all.saturating_mul(it))
                 >= SHARED_ELEMENTS;
             let count = thread_count().min(device.grid[..axes].iter().product());
-            let mut shares = device.shares(if is_large { count.max(1) } else { 1 }, axes);
+            let shares = device.shares(if is_large { count.max(1) } else { 1 }, axes);
+            let steps = 0..device.grid.iter().product();
             shares.iter().try_for_each(|_| device.add_core(kernel))?;
             let device = &self.devices[index];
-            if shares.len() > 1 && !windows::are_apart(self, device, &shares)? {
-                shares = device.shares(1, axes);
+            let is_shared = shares.len() > 1 && windows::are_apart(self, device, &shares)?;
+            if !(is_shared && self.run_shares(device, &shares)?) {
+                if is_shared {
+                    // The first share has run, and left its memories changed.
+                    self.devices[index].memories.clear();
+                    self.devices[index].add_core(kernel)?;
+                }
+                Core::new(self, &self.devices[index], 0, steps).finish()?;
             }
-            let outcomes = shares.iter().map(|_| Mutex::new(Ok(()))).collect_vec();
-            for_each_task(shares.len(), &|core| {
-                *outcomes[core].lock() =
-                    Core::new(self, device, core, shares[core].clone()).finish();
-            });
-            outcomes.into_iter().try_for_each(Mutex::into_inner)?;
             self.devices[index].memories.clear();
         }
         Ok(())
+    }
+
+    /// Says whether the shares could do without each other's scratch. If not, the device's arrays
+    /// are as they were.
+    fn run_shares(&self, device: &Device, shares: &[Range<usize>]) -> Result<bool> {
+        let memories = &self.prepared.kernel.memories;
+        let has_scratch = memories.iter().any(|it| matches!(it.origin, Origin::Scratch { .. }));
+        let arrays = device.arrays.iter().flatten().filter(|_| has_scratch);
+        let before = arrays.map(|array| (array, array.lock().clone())).collect_vec();
+        let outcomes = shares.iter().map(|_| Mutex::new(Ok(false))).collect_vec();
+        for_each_task(shares.len(), &|core| {
+            *outcomes[core].lock() = Core::new(self, device, core, shares[core].clone()).finish();
+        });
+        for outcome in outcomes {
+            if !outcome.into_inner()? {
+                before.into_iter().for_each(|(array, tensor)| *array.lock() = tensor);
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 

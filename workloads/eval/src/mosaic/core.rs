@@ -9,7 +9,7 @@ use itertools::Itertools;
 use rand::rngs::Xoshiro128PlusPlus;
 use rand::{Rng, SeedableRng};
 use tpusim_ir::mosaic::{
-    Access, Instruction, Mosaic, Peer, Register, Space, Window, is_integer, sign_extended,
+    Access, Instruction, Mosaic, Origin, Peer, Register, Space, Window, is_integer, sign_extended,
 };
 use tpusim_ir::{DType, TensorType};
 
@@ -35,6 +35,9 @@ pub(super) struct Core<'a> {
     /// The block that each window holds.
     pub blocks: Vec<Option<BlockIndex>>,
     random: Xoshiro128PlusPlus,
+    /// Whether each memory is scratch that it has yet to store to.
+    is_blank: Vec<bool>,
+    has_read_blank: bool,
 }
 
 #[derive(Clone)]
@@ -78,13 +81,37 @@ impl<'a> Core<'a> {
         }
         let (memories, blocks) = (&device.memories[index], vec![None; kernel.memories.len()]);
         let (frames, random) = (Vec::new(), Xoshiro128PlusPlus::seed_from_u64(0));
-        Self { launch, kernel, device, memories, index, steps, registers, frames, blocks, random }
+        let is_blank =
+            kernel.memories.iter().map(|it| matches!(it.origin, Origin::Scratch { .. })).collect();
+        Self {
+            launch,
+            kernel,
+            device,
+            memories,
+            index,
+            steps,
+            registers,
+            frames,
+            blocks,
+            random,
+            is_blank,
+            has_read_blank: false,
+        }
     }
 
-    /// Runs a core that waits for nothing to its end.
-    pub(super) fn finish(mut self) -> Result<()> {
-        while self.resume()? != Pause::Ended {}
-        Ok(())
+    /// Runs a core that waits for nothing, and says whether it got to its end. It gives up if it reads
+    /// scratch that only the steps before its own can have set.
+    pub(super) fn finish(mut self) -> Result<bool> {
+        let is_first = self.steps.start == 0;
+        loop {
+            let pause = self.resume();
+            if self.has_read_blank && !is_first {
+                return Ok(false);
+            }
+            if pause? == Pause::Ended {
+                return Ok(true);
+            }
+        }
     }
 
     /// It also yields before each step, so that every core has its blocks before any can be sent to.
@@ -174,6 +201,7 @@ impl<'a> Core<'a> {
             }
             Instruction::Load { to, ty, at } => {
                 let view = self.accessed(at, ty)?;
+                self.has_read_blank |= self.is_blank[view.memory];
                 // A TPU does not check reads of SMEM, and kernels look past the end of their tables.
                 let value = match view.is_outside() && self.space(&view) == Space::Smem {
                     true => super::memory::uninitialized(ty)?,
@@ -218,6 +246,7 @@ impl<'a> Core<'a> {
             Instruction::Store { value, ty, at } => {
                 let (view, value) = (self.accessed(at, ty)?, self.array(*value, ty)?);
                 self.check(&view, "a store")?;
+                self.is_blank[view.memory] = false;
                 self.launch.write(self.memories, &view, value.reshape(&view.layout.dims)?)?;
             }
             &Instruction::Copy { source, target, sent, arrived, peer } => {

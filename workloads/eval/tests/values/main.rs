@@ -5,6 +5,7 @@ mod devices;
 mod limits;
 mod loops;
 mod numerics;
+mod pallas;
 mod refused;
 mod support;
 mod twins;
