@@ -63,16 +63,13 @@ impl Executable {
         Ok(Self { plan, parameters: parameter_tilings, results: result_tilings })
     }
 
-    /// Runs a function of plain arrays, from inside another run.
+    /// Runs a function of plain arrays, from inside another run. `None` is an unknown array.
     pub(crate) fn apply(
         &self,
-        arguments: Vec<Tensor>,
+        arguments: Vec<Option<Tensor>>,
         interrupt: &AtomicBool,
-    ) -> Result<Vec<Tensor>> {
-        let arguments = arguments.into_iter().map(Some).collect();
-        let (results, _) =
-            Machine::new(&self.plan, &mut crate::NoHost, interrupt).main(arguments)?;
-        Ok(results.into_iter().flatten().collect())
+    ) -> Result<Vec<Option<Tensor>>> {
+        Ok(Machine::new(&self.plan, &mut crate::NoHost, interrupt).main(arguments)?.0)
     }
 
     /// Runs the program on each parameter's shards, in the order of partitions. An argument of which

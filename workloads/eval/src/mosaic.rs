@@ -9,10 +9,9 @@ mod windows;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use itertools::Itertools;
-use parking_lot::Mutex;
 use tpusim_ir::mosaic::{Mosaic, Order, Origin, Space};
 use tpusim_ir::{Dims, TensorType};
 
@@ -230,7 +229,7 @@ impl Launch<'_> {
             shares.iter().try_for_each(|_| device.add_core(kernel))?;
             let device = &self.devices[index];
             let is_shared = shares.len() > 1 && windows::are_apart(self, device, &shares)?;
-            if !(is_shared && self.run_shares(device, &shares)?) {
+            if !(is_shared && self.run_shares(device, &shares)) {
                 if is_shared {
                     // The first share has run, and left its memories changed.
                     self.devices[index].memories.clear();
@@ -243,24 +242,24 @@ impl Launch<'_> {
         Ok(())
     }
 
-    /// Says whether the shares could do without each other's scratch. If not, the device's arrays
-    /// are as they were.
-    fn run_shares(&self, device: &Device, shares: &[Range<usize>]) -> Result<bool> {
+    /// Says whether every share got to its end. One fails on a fault, or if it needs scratch that an
+    /// earlier share sets. The device's arrays are then fit to run all steps again in order.
+    fn run_shares(&self, device: &Device, shares: &[Range<usize>]) -> bool {
         let memories = &self.prepared.kernel.memories;
         let has_scratch = memories.iter().any(|it| matches!(it.origin, Origin::Scratch { .. }));
+        // Without scratch a failure is a fault, which recurs whatever the arrays hold.
         let arrays = device.arrays.iter().flatten().filter(|_| has_scratch);
         let before = arrays.map(|array| (array, array.lock().clone())).collect_vec();
-        let outcomes = shares.iter().map(|_| Mutex::new(Ok(false))).collect_vec();
+        let has_failed = AtomicBool::new(false);
         for_each_task(shares.len(), &|core| {
-            *outcomes[core].lock() = Core::new(self, device, core, shares[core].clone()).finish();
+            let outcome = Core::new(self, device, core, shares[core].clone()).finish();
+            has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
         });
-        for outcome in outcomes {
-            if !outcome.into_inner()? {
-                before.into_iter().for_each(|(array, tensor)| *array.lock() = tensor);
-                return Ok(false);
-            }
+        let has_failed = has_failed.into_inner();
+        if has_failed {
+            before.into_iter().for_each(|(array, tensor)| *array.lock() = tensor);
         }
-        Ok(true)
+        !has_failed
     }
 }
 

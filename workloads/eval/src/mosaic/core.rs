@@ -35,9 +35,8 @@ pub(super) struct Core<'a> {
     /// The block that each window holds.
     pub blocks: Vec<Option<BlockIndex>>,
     random: Xoshiro128PlusPlus,
-    /// Whether each memory is scratch that it has yet to store to.
-    is_blank: Vec<bool>,
-    has_read_blank: bool,
+    /// Whether each memory is scratch that only the steps before its own can have set so far.
+    is_inherited: Vec<bool>,
 }
 
 #[derive(Clone)]
@@ -45,6 +44,9 @@ enum Held {
     Integer(i64),
     Array(Tensor),
     View(View),
+    /// Loaded from inherited scratch, or computed from that. Pallas loads before every store and
+    /// drops the value, so it is an error only to store it or to steer by it.
+    Inherited,
 }
 
 struct Frame<'a> {
@@ -81,8 +83,12 @@ impl<'a> Core<'a> {
         }
         let (memories, blocks) = (&device.memories[index], vec![None; kernel.memories.len()]);
         let (frames, random) = (Vec::new(), Xoshiro128PlusPlus::seed_from_u64(0));
-        let is_blank =
-            kernel.memories.iter().map(|it| matches!(it.origin, Origin::Scratch { .. })).collect();
+        let follows_others = !kernel.has_effects && steps.start > 0;
+        let is_inherited = kernel
+            .memories
+            .iter()
+            .map(|it| follows_others && matches!(it.origin, Origin::Scratch { .. }))
+            .collect();
         Self {
             launch,
             kernel,
@@ -94,24 +100,14 @@ impl<'a> Core<'a> {
             frames,
             blocks,
             random,
-            is_blank,
-            has_read_blank: false,
+            is_inherited,
         }
     }
 
-    /// Runs a core that waits for nothing, and says whether it got to its end. It gives up if it reads
-    /// scratch that only the steps before its own can have set.
-    pub(super) fn finish(mut self) -> Result<bool> {
-        let is_first = self.steps.start == 0;
-        loop {
-            let pause = self.resume();
-            if self.has_read_blank && !is_first {
-                return Ok(false);
-            }
-            if pause? == Pause::Ended {
-                return Ok(true);
-            }
-        }
+    /// Runs a core that waits for nothing to its end.
+    pub(super) fn finish(mut self) -> Result<()> {
+        while self.resume()? != Pause::Ended {}
+        Ok(())
     }
 
     /// It also yields before each step, so that every core has its blocks before any can be sent to.
@@ -199,9 +195,11 @@ impl<'a> Core<'a> {
             Instruction::Reinterpret { to, from, ty, packing } => {
                 (*to, Held::View(self.view(*from)?.clone().reinterpret(ty, *packing)))
             }
+            Instruction::Load { to, at, .. } if self.is_inherited[self.view(at.view)?.memory] => {
+                (*to, Held::Inherited)
+            }
             Instruction::Load { to, ty, at } => {
                 let view = self.accessed(at, ty)?;
-                self.has_read_blank |= self.is_blank[view.memory];
                 // A TPU does not check reads of SMEM, and kernels look past the end of their tables.
                 let value = match view.is_outside() && self.space(&view) == Space::Smem {
                     true => super::memory::uninitialized(ty)?,
@@ -225,12 +223,7 @@ impl<'a> Core<'a> {
     fn act(&mut self, instruction: &'a Instruction) -> Result<()> {
         match instruction {
             Instruction::Compute { computation, inputs, outputs } => {
-                let types = self.kernel.computations[*computation].parameter_types();
-                let inputs =
-                    inputs.iter().zip(types).map(|(&it, ty)| self.array(it, ty)).try_collect()?;
-                for (&to, value) in outputs.iter().zip(self.launch.compute(*computation, inputs)?) {
-                    self.registers[to] = held(value);
-                }
+                self.compute(*computation, inputs, outputs)?;
             }
             Instruction::Move(pairs) => {
                 let values = pairs.iter().map(|pair| self.registers[pair.1].clone()).collect_vec();
@@ -246,7 +239,7 @@ impl<'a> Core<'a> {
             Instruction::Store { value, ty, at } => {
                 let (view, value) = (self.accessed(at, ty)?, self.array(*value, ty)?);
                 self.check(&view, "a store")?;
-                self.is_blank[view.memory] = false;
+                self.is_inherited[view.memory] = false;
                 self.launch.write(self.memories, &view, value.reshape(&view.layout.dims)?)?;
             }
             &Instruction::Copy { source, target, sent, arrived, peer } => {
@@ -281,6 +274,26 @@ impl<'a> Core<'a> {
                     self.signal(self.memories, &semaphore, -amount)?;
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        computation: usize,
+        inputs: &[Register],
+        outputs: &[Register],
+    ) -> Result<()> {
+        let types = self.kernel.computations[computation].parameter_types();
+        let input = |(&register, ty): (&Register, _)| match self.registers[register] {
+            Held::Inherited => Ok(None),
+            _ => self.array(register, ty).map(Some),
+        };
+        let inputs = inputs.iter().zip(types).map(input).try_collect()?;
+        let Launch { prepared, interrupt, .. } = self.launch;
+        let results = prepared.computations[computation].apply(inputs, interrupt)?;
+        for (&to, value) in outputs.iter().zip(results) {
+            self.registers[to] = value.map_or(Held::Inherited, held);
         }
         Ok(())
     }
@@ -368,7 +381,7 @@ impl<'a> Core<'a> {
         let array = match &self.registers[register] {
             Held::Integer(value) => return Ok(value.to_string()),
             Held::Array(array) => array.clone(),
-            Held::View(view) => self.read(view, "a print")?,
+            _ => self.read(self.view(register)?, "a print")?,
         };
         let numbers = apply(Element::Convert, &[&array], DType::F64)?.into_row_major()?;
         let numbers = ndarray::ArrayView::from_shape(array.dims(), numbers.elements::<f64>());

@@ -142,7 +142,7 @@ impl Launch<'_> {
         let mut whole = self.read_base(memories, base)?;
         assign(&mut whole, view.present_layout(), &value)?;
         let whole = match base.packing {
-            Some([_, back]) => self.compute(back, vec![whole])?.remove(0),
+            Some([_, back]) => self.repack(back, whole)?,
             None => whole.reshape(&base.view.layout.dims)?,
         };
         self.write(memories, &base.view, whole)
@@ -151,13 +151,15 @@ impl Launch<'_> {
     fn read_base(&self, memories: &[Cell], base: &Base) -> Result<Tensor> {
         let whole = self.read(memories, &base.view)?;
         match base.packing {
-            Some([forth, _]) => self.compute(forth, vec![whole])?.remove(0).into_row_major(),
+            Some([forth, _]) => self.repack(forth, whole)?.into_row_major(),
             None => whole.reshape(&base.ty.dims),
         }
     }
 
-    pub(super) fn compute(&self, computation: usize, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.prepared.computations[computation].apply(inputs, self.interrupt)
+    fn repack(&self, computation: usize, array: Tensor) -> Result<Tensor> {
+        let mut results =
+            self.prepared.computations[computation].apply(vec![Some(array)], self.interrupt)?;
+        Ok(results.remove(0).expect("a known array packs into a known one"))
     }
 }
 
