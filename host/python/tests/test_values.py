@@ -208,6 +208,14 @@ def test_each_device_holds_its_own_term_of_an_unreduced_product():
         assert_close(held[shard.device], x[shard.index] @ x[shard.index].T)
 
 
+@pytest.mark.tpu("v5e-8")
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("outputs", [1, 4])
+def test_a_convolution_rounds_its_operands_to_bf16(dtype, outputs):
+    x, kernel = np.full((1, 1, 8), 1 + 2**-10, dtype), np.ones((outputs, 1, 2), dtype)
+    np.testing.assert_array_equal(lax.conv(x, kernel, (1,), "VALID"), 2)
+
+
 def test_shapes_only_runs_no_callback_under_an_unknown_condition(run_script):
     script = """
         import jax, jax.numpy as jnp

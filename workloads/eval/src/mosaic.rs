@@ -4,6 +4,7 @@
 //! in step without threads. A copy is done at once: a correct kernel cannot tell.
 
 mod core;
+mod inheritance;
 mod memory;
 mod windows;
 

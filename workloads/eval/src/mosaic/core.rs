@@ -9,10 +9,11 @@ use itertools::Itertools;
 use rand::rngs::Xoshiro128PlusPlus;
 use rand::{Rng, SeedableRng};
 use tpusim_ir::mosaic::{
-    Access, Instruction, Mosaic, Origin, Peer, Register, Space, Window, is_integer, sign_extended,
+    Access, Instruction, Mosaic, Peer, Register, Space, Window, is_integer, sign_extended,
 };
 use tpusim_ir::{DType, TensorType};
 
+use super::inheritance::Inheritance;
 use super::memory::{Cell, View};
 use super::windows::BlockIndex;
 use super::{Device, Launch};
@@ -35,8 +36,7 @@ pub(super) struct Core<'a> {
     /// The block that each window holds.
     pub blocks: Vec<Option<BlockIndex>>,
     random: Xoshiro128PlusPlus,
-    /// Whether each memory is scratch that only the steps before its own can have set so far.
-    is_inherited: Vec<bool>,
+    inheritance: Inheritance,
 }
 
 #[derive(Clone)]
@@ -83,12 +83,7 @@ impl<'a> Core<'a> {
         }
         let (memories, blocks) = (&device.memories[index], vec![None; kernel.memories.len()]);
         let (frames, random) = (Vec::new(), Xoshiro128PlusPlus::seed_from_u64(0));
-        let follows_others = !kernel.has_effects && steps.start > 0;
-        let is_inherited = kernel
-            .memories
-            .iter()
-            .map(|it| follows_others && matches!(it.origin, Origin::Scratch { .. }))
-            .collect();
+        let inheritance = Inheritance::new(kernel, !kernel.has_effects && steps.start > 0);
         Self {
             launch,
             kernel,
@@ -100,7 +95,7 @@ impl<'a> Core<'a> {
             frames,
             blocks,
             random,
-            is_inherited,
+            inheritance,
         }
     }
 
@@ -195,11 +190,12 @@ impl<'a> Core<'a> {
             Instruction::Reinterpret { to, from, ty, packing } => {
                 (*to, Held::View(self.view(*from)?.clone().reinterpret(ty, *packing)))
             }
-            Instruction::Load { to, at, .. } if self.is_inherited[self.view(at.view)?.memory] => {
-                (*to, Held::Inherited)
-            }
             Instruction::Load { to, ty, at } => {
                 let view = self.accessed(at, ty)?;
+                if self.inheritance.reaches(&view) {
+                    self.registers[*to] = Held::Inherited;
+                    return Ok(());
+                }
                 // A TPU does not check reads of SMEM, and kernels look past the end of their tables.
                 let value = match view.is_outside() && self.space(&view) == Space::Smem {
                     true => super::memory::uninitialized(ty)?,
@@ -239,7 +235,7 @@ impl<'a> Core<'a> {
             Instruction::Store { value, ty, at } => {
                 let (view, value) = (self.accessed(at, ty)?, self.array(*value, ty)?);
                 self.check(&view, "a store")?;
-                self.is_inherited[view.memory] = false;
+                self.inheritance.overwrite(&view);
                 self.launch.write(self.memories, &view, value.reshape(&view.layout.dims)?)?;
             }
             &Instruction::Copy { source, target, sent, arrived, peer } => {

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tpusim_ir::{DType, Dims, TensorType};
 
 use super::Launch;
+use crate::cpu::walk::{Axis, all_offsets, coalesce};
 use crate::error::{Error, Result};
 use crate::tensor::{Layout, Tensor};
 
@@ -105,6 +106,14 @@ impl View {
         }
         let whole = Self::whole(self.memory, ty, self.is_checked);
         Self { base: Some(Arc::new(Base { view: self, ty: ty.clone(), packing })), ..whole }
+    }
+
+    /// The memory's elements that it shows, where strides can say.
+    pub(super) fn offsets(&self) -> Option<Vec<isize>> {
+        let axes = self.present.iter().zip(&self.layout.strides);
+        let axes = coalesce(axes.map(|(&size, &stride)| Axis { size, strides: [stride] }));
+        (self.base.is_none() && !self.is_outside)
+            .then(|| all_offsets(&axes).into_iter().map(|it| it + self.layout.offset).collect())
     }
 
     /// The part that is not padding.

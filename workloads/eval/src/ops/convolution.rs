@@ -32,7 +32,7 @@ impl Lowering<'_> {
         let groups = numbers.feature_group_count * numbers.batch_group_count;
         // With one output a group, the product runs as a fusion, which would round every window anew.
         let (input, kernel, passes) = match self.passes(numbers.precision) {
-            Passes::One if ty.dims[numbers.output_feature] == groups => {
+            Passes::One if ty.dims[numbers.output_feature] == groups && !ty.dtype.is_complex() => {
                 (self.rounded(input)?, self.rounded(kernel)?, Passes::Exact)
             }
             passes => (input, kernel, passes),

@@ -7,12 +7,13 @@ use tpusim_ir::{Builder, CustomCall, DType, Dims, OpKind, TensorType};
 
 use crate::{IEEE, evaluate, shard};
 
-/// The first step keeps its block in scratch, and every step copies that to its own output block.
+/// The first step keeps its block in one half of scratch. Every step writes the other half, and then
+/// copies the first to its own output block.
 #[test]
 fn scratch_outlives_steps_that_are_wrongly_called_parallel() {
     const STEPS: usize = 64;
     const LEN: usize = 4096;
-    let [step, bound, zero, input, output, scratch, value] =
+    let [step, bound, zero, half, input, output, scratch, value] =
         std::array::from_fn(|register| register);
     let block = TensorType::new(DType::S32, &[LEN]);
     let memory = |register, origin| {
@@ -24,18 +25,20 @@ fn scratch_outlives_steps_that_are_wrongly_called_parallel() {
             is_restored: false,
         };
         let window = (register != scratch).then_some(window);
-        Memory { register, ty: block.clone(), space: Space::Vmem, origin, window }
+        let ty = block.with_dims(&[if register == scratch { 2 * LEN } else { LEN }]);
+        Memory { register, ty, space: Space::Vmem, origin, window }
     };
-    let all = |view| Access { view, starts: vec![zero], strides: Dims::new() };
-    let copy = |from, to| {
+    let at = |view, start| Access { view, starts: vec![start], strides: Dims::new() };
+    let copy = |from, to, start| {
         vec![
-            Instruction::Load { to: value, ty: block.clone(), at: all(from) },
-            Instruction::Store { value, ty: block.clone(), at: all(to) },
+            Instruction::Load { to: value, ty: block.clone(), at: at(from, zero) },
+            Instruction::Store { value, ty: block.clone(), at: at(to, start) },
         ]
     };
     let mut body =
-        vec![Instruction::If { condition: step, arms: [Vec::new(), copy(input, scratch)] }];
-    body.extend(copy(scratch, output));
+        vec![Instruction::If { condition: step, arms: [Vec::new(), copy(input, scratch, zero)] }];
+    body.extend(copy(input, scratch, half));
+    body.extend(copy(scratch, output, zero));
     let kernel = Mosaic {
         grid: vec![GridAxis { extent: Some(STEPS), order: Order::Parallel, index: step, bound }],
         memories: vec![
@@ -44,6 +47,7 @@ fn scratch_outlives_steps_that_are_wrongly_called_parallel() {
             memory(scratch, Origin::Scratch { below: None }),
         ],
         body,
+        constants: vec![(half, LEN as i64)],
         register_count: value + 1,
         ..Mosaic::default()
     };
