@@ -238,3 +238,31 @@ def test_results_do_not_depend_on_threads_or_vector_width(run_script):
     settings = [{"TPUSIM_THREADS": "3"}, {"TPUSIM_THREADS": "1", "TPUSIM_ISA": "portable"}]
     runs = [run_script("v5e-1 --numerics ieee", script, env=env) for env in settings]
     assert runs[0].stdout == runs[1].stdout != ""
+
+
+@pytest.mark.parametrize(("name", "value"), [("TPUSIM_THREADS", "two"), ("TPUSIM_ISA", "avx-2")])
+def test_a_mistyped_variable_is_named(run_script, name, value):
+    script = "import jax.numpy as jnp; print(jnp.arange(3) + 1)"
+    result = run_script("v5e-1", script, env={name: value}, check=False)
+    assert result.returncode != 0
+    assert f"{name} is `{value}`; it must be" in result.stderr
+
+
+@pytest.mark.tpu("v5e-8")
+@pytest.mark.parametrize("precision", ["default", "high", "highest"])
+@pytest.mark.parametrize("unroll", [False, True])
+def test_checkpointing_changes_no_bit_of_a_gradient(precision, unroll):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(192, 192)).astype(np.float32)
+    weights = random.normal(size=(3, 2, 192, 192)).astype(np.float32) / 16
+    # Products that start alike must still be told apart.
+    weights[:, :, 0] = 0
+
+    def layer(x, pair):
+        gate, value = (jnp.dot(x, weight, precision=precision) for weight in pair)
+        return (jnp.tanh(gate) * value).at[0].set(1), None
+
+    def gradient(layer):
+        return jax.jit(jax.grad(lambda w: lax.scan(layer, x, w, unroll=unroll)[0].sum()))(weights)
+
+    np.testing.assert_array_equal(gradient(jax.checkpoint(layer)), gradient(layer))

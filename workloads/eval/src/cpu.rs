@@ -5,6 +5,7 @@
 pub(crate) mod copy;
 pub(crate) mod isa;
 pub(crate) mod memory;
+pub(crate) mod settings;
 pub(crate) mod threads;
 pub(crate) mod transpose;
 pub(crate) mod walk;

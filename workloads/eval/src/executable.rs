@@ -8,6 +8,7 @@ use tpusim_ir::{Module, Sharding, TensorType};
 
 use crate::cpu::isa::Subnormals;
 use crate::cpu::memory::require_memory;
+use crate::cpu::settings;
 use crate::error::{Error, Result};
 use crate::ops::{self, Lowering};
 use crate::options::{Numerics, Options};
@@ -45,6 +46,7 @@ impl Executable {
                 module.name
             )));
         }
+        settings::check()?;
         let _mode = Subnormals::flush(options.numerics == Numerics::Tpu);
         let grid = ops::device_grid(&module, parameters.iter().chain(results).flatten());
         let mut known = FxHashMap::default();

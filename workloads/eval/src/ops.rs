@@ -63,6 +63,7 @@ pub(crate) struct Lowering<'a> {
     transpositions: FxHashMap<Value, &'a Dims>,
     arrivals: FxHashMap<Value, unreduced::Arrival>,
     definitions: OnceCell<SecondaryMap<Value, Option<OpId>>>,
+    recomputed: OnceCell<dot::Recomputed<'a>>,
     /// Whether this is per-device code.
     manual: bool,
 }
@@ -88,6 +89,7 @@ impl<'a> Lowering<'a> {
             transpositions: module.ops.values().filter_map(transposition).collect(),
             arrivals: FxHashMap::default(),
             definitions: OnceCell::new(),
+            recomputed: OnceCell::new(),
             manual: module.replica_count > 1,
         }
     }

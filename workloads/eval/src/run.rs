@@ -4,6 +4,7 @@ mod call;
 mod control;
 mod host;
 mod observed;
+mod remembered;
 mod tight;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub(crate) use self::call::Call;
 pub use self::host::{Host, NoHost};
 pub use self::observed::{Branches, Observed, Trips};
+use self::remembered::Remembered;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fused;
 use crate::options::Options;
@@ -31,6 +33,7 @@ pub(crate) struct Machine<'a> {
     /// Whether a path is being tried that an unknown condition may not take. It reaches no host.
     speculating: bool,
     observed: Observed,
+    remembered: Remembered,
 }
 
 impl<'a> Machine<'a> {
@@ -45,6 +48,7 @@ impl<'a> Machine<'a> {
             in_region: false,
             speculating: false,
             observed: Observed::default(),
+            remembered: Remembered::default(),
         }
     }
 
@@ -166,6 +170,7 @@ impl<'a> Machine<'a> {
     /// row and writes another would copy the whole array each time round.
     fn detach_views(&mut self, operands: &mut [Tensor]) -> Result<()> {
         let Some((target, others)) = operands.split_first_mut() else { return Ok(()) };
+        self.remembered.forget(target);
         // Below this size, the copy costs less than the search.
         if target.is_unique() || target.storage::<u8>().len() < 16 * self.slots.len() {
             return Ok(());

@@ -134,7 +134,12 @@ impl Tensor {
     }
 
     pub(crate) fn is_unique(&self) -> bool {
-        Arc::strong_count(&self.buffer) == 1
+        self.view_count() == 1
+    }
+
+    /// How many tensors see this one's buffer.
+    pub(crate) fn view_count(&self) -> usize {
+        Arc::strong_count(&self.buffer)
     }
 
     pub(crate) fn shares_buffer(&self, other: &Self) -> bool {

@@ -17,11 +17,10 @@ pub(crate) enum Isa {
 pub(crate) fn isa() -> Isa {
     use std::sync::LazyLock;
     static ISA: LazyLock<Isa> = LazyLock::new(|| {
-        let name = std::env::var("TPUSIM_ISA").unwrap_or_default();
-        detect().min(match name.to_ascii_lowercase().as_str() {
-            "portable" => Isa::Portable,
-            "avx2" => Isa::Avx2,
-            "avx512" => Isa::Avx512,
+        detect().min(match super::settings::widest_isa().ok().flatten() {
+            Some("portable") => Isa::Portable,
+            Some("avx2") => Isa::Avx2,
+            Some("avx512") => Isa::Avx512,
             _ => Isa::Avx512Bf16,
         })
     });

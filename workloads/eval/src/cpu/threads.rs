@@ -49,7 +49,7 @@ pub(crate) fn for_each_task(count: usize, task: &(dyn Fn(usize) + Sync)) {
 /// The threads that kernels may use: `TPUSIM_THREADS`, or one for each core.
 pub(crate) fn thread_count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| {
-        let asked = std::env::var("TPUSIM_THREADS").ok().and_then(|text| text.parse().ok());
+        let asked = super::settings::threads().ok().flatten();
         asked.or_else(|| thread::available_parallelism().ok()).map_or(1, usize::from)
     });
     *COUNT

@@ -1,6 +1,7 @@
 //! `dot_general`, with the rounding of a TPU's matrix unit.
 
 mod dense;
+mod remat;
 
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use tpusim_ir::{BinaryOp, DType, Dims, Dot, Precision, TensorType, UnaryOp};
 pub(crate) use self::dense::Dense;
 use self::dense::Places;
 pub(super) use self::dense::multiply_into;
+pub(super) use self::remat::Recomputed;
 use super::Lowering;
 use crate::error::Result;
 use crate::fused::{Element, Monoid, class, squeezed};
@@ -193,9 +195,11 @@ impl Lowering<'_> {
             }
         }
         let order = contraction.order.clone().unwrap_or_else(|| (0..places.rank).collect());
-        let dense = Arc::new(Dense { encodings, places, sums });
+        let elements = [&self.graph[operands[0]], &self.graph[operands[1]], &ty];
+        let pass = self.remat_pass(&places.dims, elements.map(TensorType::element_count));
+        let dense = Arc::new(Dense { encodings, places, sums, order });
         Ok(self.graph.kernel_as(Role::Product(dense.clone()), &operands, ty, move |call| {
-            dense.multiply(call.operands, &order)
+            remat::multiply(&dense, pass, call)
         }))
     }
 

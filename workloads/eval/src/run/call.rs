@@ -1,6 +1,6 @@
 //! What a kernel sees of the running program.
 
-use super::{Machine, Scratch};
+use super::{Machine, Remembered, Scratch};
 use crate::error::{Error, Result};
 use crate::plan::Step;
 use crate::tensor::{Tensor, common_lanes};
@@ -28,6 +28,11 @@ impl<'plan> Call<'_, 'plan> {
         if let Some(op) = self.step.source {
             self.machine.observed.kernels.entry(op).or_insert_with(values);
         }
+    }
+
+    /// The operands, and the products that this run has kept.
+    pub(crate) fn with_remembered(&mut self) -> (&[Tensor], &mut Remembered) {
+        (self.operands, &mut self.machine.remembered)
     }
 
     /// Removes the first operand, so that it can be changed.

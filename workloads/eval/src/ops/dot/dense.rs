@@ -10,6 +10,7 @@ use crate::plan::inverse;
 use crate::tensor::{Layout, Tensor, common_lanes};
 
 /// A product's loops: the result's dimensions, then the contracted ones.
+#[derive(PartialEq)]
 pub(super) struct Places {
     pub(super) dims: Dims,
     /// Of the result.
@@ -58,16 +59,28 @@ impl Places {
 }
 
 /// A product that goes to the matrix kernels.
+#[derive(PartialEq)]
 pub(crate) struct Dense {
     pub(super) encodings: [Encoding; 2],
     pub(super) places: Places,
     pub(super) sums: DType,
+    /// That of the result's dimensions in memory.
+    pub(super) order: Dims,
 }
 
 impl Dense {
-    /// `order` is that of the result's dimensions in memory.
-    pub(super) fn multiply(&self, operands: &[Tensor], order: &[usize]) -> Result<Tensor> {
-        let mut stored = common_lanes(operands);
+    #[cfg(test)]
+    pub(crate) fn of_types(
+        types: [&TensorType; 2],
+        numbers: &Dot,
+        encodings: [Encoding; 2],
+    ) -> Self {
+        let places = Places::new(types, numbers);
+        Self { encodings, order: (0..places.rank).collect(), places, sums: types[0].dtype }
+    }
+
+    pub(super) fn multiply(&self, operands: &[Tensor]) -> Result<Tensor> {
+        let (mut stored, order) = (common_lanes(operands), &self.order);
         let lanes = stored.len();
         stored.extend(order.iter().map(|&dim| self.places.dims[dim]));
         let mut result = Tensor::new(self.sums, &stored)?.view(|layout| {
