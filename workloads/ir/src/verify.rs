@@ -265,6 +265,9 @@ fn arity(op: &Op) -> [RangeInclusive<usize>; 3] {
 /// Checks the ops that state their result's extents, and dimension numbers that no shape needs.
 fn stated_shape(kind: &OpKind, operands: &[&TensorType], results: &[&TensorType]) -> Check {
     match kind {
+        OpKind::Constant(_) | OpKind::Iota { .. } if results[0].dtype == crate::DType::Token => {
+            return Err("a token has no elements".into());
+        }
         OpKind::Constant(literal) => {
             let expected = match literal {
                 crate::Literal::Splat(_) => results[0].dtype.host_bytes(),

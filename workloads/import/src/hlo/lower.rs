@@ -167,7 +167,7 @@ impl<'a> Lowering<'a> {
     ) -> Result<Vec<Value>> {
         let flat = operands.concat();
         if let Some(opcode) = it.opcode.strip_suffix("-start") {
-            return self.start(it, opcode, operands);
+            return self.start(computation, it, opcode, operands);
         }
         Ok(match it.opcode {
             "tuple" | "async-update" => flat,
@@ -193,7 +193,7 @@ impl<'a> Lowering<'a> {
                 self.emit(OpKind::While, &flat, &it.shape, &regions)
             }
             "conditional" => return self.conditional(it, operands),
-            _ => return self.op(it, it.opcode, &flat, &it.shape),
+            _ => return self.op(computation, it, it.opcode, &flat, &it.shape),
         })
     }
 

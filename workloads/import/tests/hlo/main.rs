@@ -17,6 +17,26 @@ fn read(text: &str) -> Module {
 }
 
 #[test]
+fn a_custom_call_may_alias_an_array_inside_a_tuple() {
+    let module = read(
+        r#"HloModule m
+        ENTRY e {
+          a = (f32[2], f32[3]) parameter(0)
+          b = f32[4] parameter(1)
+          ROOT c = (f32[4], f32[3]) custom-call(a, b), custom_call_target="f", output_to_operand_aliasing={{0}: (1, {}), {1}: (0, {1})}
+        }"#,
+    );
+    let OpKind::CustomCall(call) = &module.ops.values().last().unwrap().kind else { panic!() };
+    assert_eq!(call.aliases, [(0, 2), (1, 1)]);
+}
+
+#[test]
+fn a_constant_cannot_be_a_token() {
+    let error = read_program(b"HloModule m\nENTRY e {\n ROOT c = token[] constant(0)\n}\n");
+    assert!(error.unwrap_err().to_string().contains("a token has no elements"));
+}
+
+#[test]
 fn an_optimized_dump_keeps_its_fusions_layouts_aliases_and_lines() {
     let module = read(OPTIMIZED);
     let main = &module[module.main];

@@ -4,12 +4,13 @@ use tpusim_ir::{OpKind, Value, xla};
 
 use super::{Lowering, call};
 use crate::error::{Result, unsupported};
-use crate::hlo::{Instruction, Shape};
+use crate::hlo::{Computation, Instruction, Shape};
 
 impl<'a> Lowering<'a> {
     /// A start's tuple holds its operands, its result, and contexts that nothing reads.
     pub(super) fn start(
         &mut self,
+        computation: &Computation,
         it: &'a Instruction,
         opcode: &str,
         operands: &[Vec<Value>],
@@ -28,7 +29,7 @@ impl<'a> Lowering<'a> {
             "copy" | "slice" | "dynamic-slice" | "dynamic-update-slice" => {
                 self.emit(call(xla::COPY_START), &operands.concat(), shape, &[])
             }
-            _ => self.op(it, opcode, &operands.concat(), shape)?,
+            _ => self.op(computation, it, opcode, &operands.concat(), shape)?,
         };
         self.is_async = was_async;
         let Some(&filler) = results.first() else { return it.fail("it has no result") };

@@ -10,11 +10,12 @@ use super::ports::aliases;
 use super::{Lowering, call};
 use crate::error::{Result, unsupported};
 use crate::hlo::fields::{inside, items, unquote};
-use crate::hlo::{Instruction, Shape};
+use crate::hlo::{Computation, Instruction, Shape};
 
 impl<'a> Lowering<'a> {
     pub(super) fn op(
         &mut self,
+        computation: &Computation,
         it: &'a Instruction,
         opcode: &str,
         operands: &[Value],
@@ -24,7 +25,7 @@ impl<'a> Lowering<'a> {
             return self.exchange(it, kind, operands, shape);
         }
         let kind = match opcode {
-            "custom-call" => return self.custom_call(it, operands, shape),
+            "custom-call" => return self.custom_call(computation, it, operands, shape),
             "copy" if operands.len() != 1 => return Ok(operands.to_vec()),
             _ => kind(it, opcode, shape)?,
         };
@@ -44,6 +45,7 @@ impl<'a> Lowering<'a> {
 
     fn custom_call(
         &mut self,
+        computation: &Computation,
         it: &'a Instruction,
         operands: &[Value],
         shape: &Shape,
@@ -64,9 +66,8 @@ impl<'a> Lowering<'a> {
             }
             _ => {}
         }
-        let pair = |alias: Option<(usize, usize, &str)>| {
-            alias.map(|(result, operand, _)| (result, operand))
-        };
+        let shapes =
+            it.operands.iter().map(|&at| &computation.instructions[at].shape).collect_vec();
         let call = CustomCall {
             target,
             backend_config: it
@@ -75,7 +76,7 @@ impl<'a> Lowering<'a> {
                 .map(|text| Attribute::string(&unquote(text))),
             has_side_effect: it.flag("custom_call_has_side_effect"),
             aliases: it.read("output_to_operand_aliasing", "{}", |text| {
-                aliases(text, shape).map(pair).collect()
+                aliases(text, shape, &shapes).collect()
             })?,
             result_layouts: Vec::new(),
         };

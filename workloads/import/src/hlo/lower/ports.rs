@@ -1,5 +1,6 @@
 //! The entry computation's parameters and results: their names, shardings, memories and aliases.
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use itertools::{Itertools, izip};
@@ -52,19 +53,12 @@ fn memory_kind(layout: &Option<Arc<Layout>>) -> MemoryKind {
 
 fn donate(module: &mut Module, hlo: &HloModule) -> Option<()> {
     let entry = &hlo.computations[hlo.entry];
-    let parameters = parameters(entry).ok()?;
-    let firsts = parameters
-        .iter()
-        .scan(0, |next, it| Some(std::mem::replace(next, *next + it.shape.leaf_count())))
-        .collect_vec();
+    let shapes = parameters(entry).ok()?.iter().map(|it| &it.shape).collect_vec();
+    let result = &entry.instructions[entry.root].shape;
     for key in ["input_output_alias", "buffer_donor"] {
-        for alias in
-            aliases(hlo.attributes.get(key).unwrap_or(""), &entry.instructions[entry.root].shape)
-        {
-            let (result, number, path) = alias?;
-            let port = module
-                .parameters
-                .get_mut(firsts.get(number)? + leaf_at(&parameters[number].shape, path)?)?;
+        for alias in aliases(hlo.attributes.get(key).unwrap_or(""), result, &shapes) {
+            let (result, parameter) = alias?;
+            let port = module.parameters.get_mut(parameter)?;
             (port.donated, port.aliased_result) =
                 (true, Some(result).filter(|_| key != "buffer_donor"));
         }
@@ -72,15 +66,19 @@ fn donate(module: &mut Module, hlo: &HloModule) -> Option<()> {
     Some(())
 }
 
-/// Reads `{ {0}: (3, {}, may-alias) }`, giving each result's array, operand, and array of that.
-pub(super) fn aliases<'a>(
-    text: &'a str,
-    result: &'a Shape,
-) -> impl Iterator<Item = Option<(usize, usize, &'a str)>> {
-    items(inside(text), b',').map(|entry| {
+/// Reads `{ {0}: (3, {}, may-alias) }`, giving an array of the result and one of all the operands'.
+pub(super) fn aliases(
+    text: &str,
+    result: &Shape,
+    operands: &[&Shape],
+) -> impl Iterator<Item = Option<(usize, usize)>> {
+    let firsts = operands.iter().scan(0, |next, it| Some(replace(next, *next + it.leaf_count())));
+    let firsts = firsts.collect_vec();
+    items(inside(text), b',').map(move |entry| {
         let (output, input) = entry.split_once(':').unwrap_or(("{}", entry));
         let (number, path) = items(inside(input.trim()), b',').next_tuple()?;
-        Some((leaf_at(result, output)?, number.parse().ok()?, path))
+        let number: usize = number.parse().ok()?;
+        Some((leaf_at(result, output)?, firsts.get(number)? + leaf_at(operands[number], path)?))
     })
 }
 
