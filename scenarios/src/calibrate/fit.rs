@@ -19,7 +19,10 @@ const OWN_DOUBT: f64 = 0.25;
 /// probe is for a cap, which has no slope until it binds.
 const PROBES: [f64; 2] = [0.05, 0.7];
 const LONGEST_STEP: f64 = 0.5;
-const ROUNDS: usize = 6;
+/// The least share of the loss that is worth a step: in the fit, and in each fit without some rows.
+const SETTLED: f64 = 0.001;
+const NEARLY_SETTLED: f64 = 0.01;
+const ROUNDS: usize = 16;
 const SWEEPS: usize = 200;
 /// A constant that moves no prediction by this share of its own change is left alone.
 const LEAST_SLOPE: f64 = 0.003;
@@ -87,7 +90,8 @@ impl<'a> Fit<'a> {
             residuals: Array1::zeros(0),
             slopes: Array2::zeros((0, 0)),
         };
-        fit.linearise()?;
+        fit.residuals = fit.predict(&fit.values())?;
+        fit.find_slopes()?;
         let matters =
             |column: &usize| fit.slopes.column(*column).iter().any(|it| it.abs() > LEAST_SLOPE);
         let kept = (0..fit.fitted.len()).filter(matters).collect_vec();
@@ -102,14 +106,34 @@ impl<'a> Fit<'a> {
     }
 
     pub fn settle(&mut self) -> Result<(), Problems> {
+        self.settle_on(&|_| true, SETTLED)
+    }
+
+    /// Steps until the loss would fall by less than this share. Times bend where a cap binds, so a
+    /// step that does not pay is taken back, and later ones are shorter.
+    fn settle_on(
+        &mut self,
+        is_used: &dyn Fn(usize) -> bool,
+        tolerance: f64,
+    ) -> Result<(), Problems> {
+        let weight = |&row: &usize| if is_used(row) { self.rows[row].weight } else { 0.0 };
+        let weights: Array1<f64> = self.row_of.iter().map(weight).collect();
+        let mut reach = LONGEST_STEP;
         for _ in 0..ROUNDS {
-            let next = self.step(|_| true, LONGEST_STEP);
-            let longest = izip!(&next, &self.factors).map(|(a, b)| (a.log - b.log).abs());
-            let is_settled = longest.fold(0.0, f64::max) < 0.005;
-            self.factors = next;
-            self.linearise()?;
-            if is_settled {
+            let now = loss(&self.factors, &self.residuals, &weights);
+            let (next, forecast) = self.step(&weights, reach);
+            if loss(&next, &forecast, &weights) > now * (1.0 - tolerance) {
                 break;
+            }
+            let moves = izip!(&next, &self.factors).map(|(a, b)| (a.log - b.log).abs());
+            let longest = moves.fold(0.0, f64::max);
+            let before = std::mem::replace(&mut self.factors, next);
+            let residuals = self.predict(&self.values())?;
+            if loss(&self.factors, &residuals, &weights) < now {
+                self.residuals = residuals;
+                self.find_slopes()?;
+            } else {
+                (self.factors, reach) = (before, longest / 3.0);
             }
         }
         Ok(())
@@ -117,7 +141,14 @@ impl<'a> Fit<'a> {
 
     /// Of each fitted constant, to three figures.
     pub fn values(&self) -> Vec<f64> {
-        self.values_for(&self.factors)
+        let mut values = self.fitted.iter().map(|it| it.start).collect_vec();
+        for factor in &self.factors {
+            factor.members.iter().for_each(|&member| values[member] *= factor.log.exp());
+        }
+        let rounded = |value: f64| format!("{value:.2e}").parse().unwrap_or(value);
+        izip!(values, &self.fitted)
+            .map(|(value, it)| rounded(value).min(it.constant.most))
+            .collect()
     }
 
     pub fn generations(&self) -> impl Iterator<Item = Generation> {
@@ -132,12 +163,11 @@ impl<'a> Fit<'a> {
     /// The same, each after a fit without the rows of its fold.
     pub fn errors_left_out(&mut self, folds: &[usize]) -> Result<Vec<(usize, f64)>, Problems> {
         let mut errors = Vec::new();
+        let whole = (self.factors.clone(), self.residuals.clone(), self.slopes.clone());
         for &fold in folds.iter().unique().filter(|_| folds.len() > 1) {
-            let values = self.values_for(&self.step(|row| folds[row] != fold, f64::MAX));
-            let rows = self.rows.iter().zip(folds).filter(|it| *it.1 == fold).map(|it| it.0);
-            let residuals = self.predict(&rows.collect_vec(), &values)?;
-            let left_out = self.row_of.iter().copied().filter(|&row| folds[row] == fold);
-            errors.extend(left_out.zip(residuals.iter().map(error)));
+            self.settle_on(&|row| folds[row] != fold, NEARLY_SETTLED)?;
+            errors.extend(self.errors().into_iter().filter(|&(row, _)| folds[row] == fold));
+            (self.factors, self.residuals, self.slopes) = whole.clone();
         }
         Ok(errors)
     }
@@ -149,28 +179,16 @@ impl<'a> Fit<'a> {
         groups.map(|members| (self.fitted[members[0]].constant.doubt, members)).collect()
     }
 
-    fn values_for(&self, factors: &[Factor]) -> Vec<f64> {
-        let mut values = self.fitted.iter().map(|it| it.start).collect_vec();
-        for factor in factors {
-            factor.members.iter().for_each(|&member| values[member] *= factor.log.exp());
-        }
-        let rounded = |value: f64| format!("{value:.2e}").parse().unwrap_or(value);
-        izip!(values, &self.fitted)
-            .map(|(value, it)| rounded(value).min(it.constant.most))
-            .collect()
-    }
-
     /// A row depends on one generation's constants, so one run finds a constant's slopes for all.
-    fn linearise(&mut self) -> Result<(), Problems> {
-        let (rows, values) = (self.rows.iter().collect_vec(), self.values());
-        self.residuals = self.predict(&rows, &values)?;
+    fn find_slopes(&mut self) -> Result<(), Problems> {
+        let (rows, values) = (self.rows, self.values());
         self.slopes = Array2::zeros((self.residuals.len(), values.len()));
         for (_, members) in self.groups() {
             let mut slopes = Array1::zeros(0);
             for step in PROBES {
                 let mut probe = values.clone();
                 members.iter().for_each(|&member| probe[member] *= (-step).exp());
-                slopes = (self.predict(&rows, &probe)? - &self.residuals) / -step;
+                slopes = (self.predict(&probe)? - &self.residuals) / -step;
                 if slopes.iter().any(|slope| slope.abs() > LEAST_SLOPE) {
                     break;
                 }
@@ -187,8 +205,8 @@ impl<'a> Fit<'a> {
     }
 
     /// The logarithm of each prediction over its measurement.
-    fn predict(&mut self, rows: &[&Row], values: &[f64]) -> Result<Array1<f64>, Problems> {
-        let results = self.workers.map(rows, |machines, row| {
+    fn predict(&mut self, values: &[f64]) -> Result<Array1<f64>, Problems> {
+        let results = self.workers.map(self.rows, |machines, row| {
             let hardware = &row.scenario.hardware;
             let mut chip = hardware.chip().clone();
             let own =
@@ -209,11 +227,9 @@ impl<'a> Fit<'a> {
         results.into_iter().flatten_ok().collect()
     }
 
-    /// The factors that minimise the linearised loss of some rows. Coordinate descent keeps each
-    /// constant within its bound.
-    fn step(&self, is_used: impl Fn(usize) -> bool, longest: f64) -> Vec<Factor> {
-        let weight = |&row: &usize| if is_used(row) { self.rows[row].weight } else { 0.0 };
-        let weights: Array1<f64> = self.row_of.iter().map(weight).collect();
+    /// The factors that minimise the linearised loss of some rows, and the residuals that they
+    /// should leave. Coordinate descent keeps each constant within its bound.
+    fn step(&self, weights: &Array1<f64>, reach: f64) -> (Vec<Factor>, Array1<f64>) {
         let column = |it: &Factor| self.slopes.select(Axis(1), &it.members).sum_axis(Axis(1));
         let columns = self.factors.iter().map(column).collect_vec();
         let room =
@@ -223,15 +239,24 @@ impl<'a> Fit<'a> {
         for _ in 0..SWEEPS {
             for (factor, before, column) in izip!(&mut factors, &self.factors, &columns) {
                 let most = factor.members.iter().map(|&it| room[it]).fold(f64::MAX, f64::min);
-                let next = (factor.log + best_change(factor, column, &weights, &left).min(most))
-                    .clamp(before.log - longest, before.log + longest);
+                let next = (factor.log + best_change(factor, column, weights, &left).min(most))
+                    .clamp(before.log - reach, before.log + reach);
                 left.scaled_add(next - factor.log, column);
                 factor.members.iter().for_each(|&member| room[member] -= next - factor.log);
                 factor.log = next;
             }
         }
-        factors
+        (factors, left)
     }
+}
+
+fn loss(factors: &[Factor], residuals: &Array1<f64>, weights: &Array1<f64>) -> f64 {
+    let huber = |residual: f64| {
+        let near = residual.abs().min(NOISE);
+        near * (2.0 * residual.abs() - near)
+    };
+    let prior = factors.iter().map(|it| (NOISE * it.log / it.doubt).powi(2));
+    residuals.mapv(huber).dot(weights) + prior.sum::<f64>()
 }
 
 fn best_change(

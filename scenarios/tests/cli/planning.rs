@@ -110,6 +110,28 @@ fn calibration_recovers_a_constant_and_shows_in_the_record() {
         .assert_refused("c.toml:2");
 }
 
+/// Interference stops growing at a transfer's own time, so whole steps overshoot in this fit.
+#[test]
+fn the_manuals_fit_gives_the_catalogues_constants() {
+    let command = "calibrate $CRATE/measurements/training-dense.csv \
+        $CRATE/measurements/training-moe.csv --calibration $CRATE/measurements/unfitted.toml \
+        --json --fit training_matmul_efficiency,row_kernel_efficiency,routing_efficiency,\
+        attention_efficiency,collective_interference,offload_interference,slice_jitter";
+    let fit = tpusim(command, &[]).json().remove(0);
+    for generation in ["v4", "v5e", "v5p", "v6e", "tpu7x"] {
+        let hardware: tpusim_core::Hardware = format!("{generation}-8").parse().unwrap();
+        let chip = hardware.chip();
+        for (name, stored) in [
+            ("training_matmul_efficiency", chip.training_matmul_efficiency),
+            ("row_kernel_efficiency", chip.row_kernel_efficiency),
+            ("collective_interference", chip.collective_interference),
+        ] {
+            let fitted = fit["constants"][generation][name].as_f64().unwrap();
+            assert!((fitted / stored - 1.0).abs() < 0.03, "{generation} {name}: {fitted}");
+        }
+    }
+}
+
 #[test]
 fn a_sweep_resumes_only_the_rows_that_are_unchanged() {
     let folder = tempfile::tempdir().unwrap();
