@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from timing import SCENARIOS, Benchmark, Row, cpu_seconds, typical
+from timing import SCENARIOS, Benchmark, Row, cpu_seconds, has_peer, typical
 
 # Debian's python3-simgrid is built for the system's Python.
 SIMGRID = ["/usr/bin/python3", str(Path(__file__).with_name("simgrid_flows.py"))]
 SIDE, BANDWIDTH = 16, 90e9
 
 
-def flows(count: int, *, has_peer: bool) -> Iterator[Row]:
+def flows(count: int, *, beside_peer: bool) -> Iterator[Row]:
     """Flows of random sizes, less than half-way round each axis so that their routes are unique."""
     draw = random.Random(0)
     rows = ["source,destination,bytes"]
@@ -32,7 +32,7 @@ def flows(count: int, *, has_peer: bool) -> Iterator[Row]:
             "benchmark = { op = 'flows', flows = 'flows.csv' }"
         )
         ours, record = cpu_seconds(["tpusim", "run", str(scenario), "--json"])
-        if not has_peer:
+        if not (beside_peer and has_peer(SIMGRID[0], "simgrid", "python3-simgrid")):
             yield Row("CPU time", ours)
             return
         peer = json.loads(subprocess.check_output([*SIMGRID, table, str(SIDE), str(BANDWIDTH)]))
@@ -49,8 +49,8 @@ def all_reduce() -> Iterator[Row]:
 
 
 BENCHMARKS: dict[str, Benchmark] = {
-    "network: 2,000 flows, 4,096 chips": partial(flows, 2000, has_peer=True),
+    "network: 2,000 flows, 4,096 chips": partial(flows, 2000, beside_peer=True),
     # SimGrid would take many minutes.
-    "network: 20,000 flows, 4,096 chips": partial(flows, 20_000, has_peer=False),
+    "network: 20,000 flows, 4,096 chips": partial(flows, 20_000, beside_peer=False),
     "network: all-reduce, 4,096 chips": all_reduce,
 }

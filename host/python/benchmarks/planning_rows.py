@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-from timing import SCENARIOS, Benchmark, Row, cpu_seconds, typical
+from timing import SCENARIOS, Benchmark, Row, cpu_seconds, has_peer, typical
 
 EXAMPLES = SCENARIOS / "examples"
 GENZ = """
@@ -32,11 +32,13 @@ def command(name: str, example: str, *keys: str) -> list[str]:
 
 
 def one_estimate() -> Iterator[Row]:
-    whole, printed = cpu_seconds([sys.executable, "-c", GENZ])
+    peers: dict[str, float | None] = {"": None}
+    if has_peer(sys.executable, "GenZ", "genz-llm"):
+        whole, printed = cpu_seconds([sys.executable, "-c", GENZ])
+        peers = {"GenZ, one estimate": float(printed.split()[-1]), "GenZ, with its import": whole}
     for measure, keys in [("8 chips", []), ("8,192 chips", LARGEST)]:
         ours = typical(*command("run", "train-llama.toml", *keys), runs=21)
-        yield Row(f"CPU time, {measure}", ours, "GenZ, one estimate", float(printed.split()[-1]))
-        yield Row(f"CPU time, {measure}", ours, "GenZ, with its import", whole)
+        yield from (Row(f"CPU time, {measure}", ours, *peer) for peer in peers.items())
 
 
 def search() -> Iterator[Row]:

@@ -45,6 +45,15 @@ def cpu_seconds(command: Sequence[str]) -> tuple[float, bytes]:
     return used() - before, output
 
 
+def has_peer(python: str, module: str, package: str) -> bool:
+    """Whether a peer is installed. If not, its columns stay empty."""
+    found = f"import importlib.util as u; raise SystemExit(not u.find_spec({module!r}))"
+    is_installed = Path(python).exists() and subprocess.run([python, "-c", found]).returncode == 0
+    if not is_installed:
+        print(f"Install {package} to time it too.", file=sys.stderr)
+    return is_installed
+
+
 def typical(*command: str | Path, runs: int = PAIRS) -> float:
     """The median CPU time of a command."""
     return median(cpu_seconds([str(word) for word in command])[0] for _ in range(runs))
