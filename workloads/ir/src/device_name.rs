@@ -98,7 +98,8 @@ impl fmt::Display for DeviceName {
         match (&self.kind, self.id) {
             (Some(kind), Some(id)) => write!(f, "/device:{kind}:{id}"),
             (Some(kind), None) => write!(f, "/device:{kind}:*"),
-            (None, _) => Ok(()),
+            (None, Some(id)) => write!(f, "/device:*:{id}"),
+            (None, None) => Ok(()),
         }
     }
 }
@@ -113,6 +114,7 @@ mod tests {
             ("/", ""),
             ("/task:1/job:w_2/replica:0/device:TPU:3", "/job:w_2/replica:0/task:1/device:TPU:3"),
             ("/cpu:0", "/device:CPU:0"),
+            ("/device:*:2", "/device:*:2"),
             ("/job:a/job:*/device:TPU", "/device:TPU:*"),
         ] {
             assert_eq!(text.parse::<DeviceName>().unwrap().to_string(), printed);
