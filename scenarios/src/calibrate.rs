@@ -2,6 +2,7 @@
 //! predicts rows that were left out of it.
 
 mod fit;
+mod noise;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use tpusim_reports::row;
 use tpusim_reports::text::{percent, table};
 
 use self::fit::{Constant, Fit, Row};
+use self::noise::Family;
 use crate::problem::read_text;
 use crate::sweep::{error_quantiles, rows};
 use crate::{Description, Origin, Problems, Scenario};
@@ -50,7 +52,7 @@ const CONSTANTS: &[Constant] = constants![
     training_matmul_efficiency <= 1.0 within 0.1,
     collective_interference <= 1e3 within 1.0,
     offload_interference <= 1.0 within 0.6,
-    slice_jitter <= 1.0 within 1.2,
+    slice_jitter <= 1.0 within 0.6,
     paged_prefill_efficiency <= 1.0 within 0.5,
     paged_decode_efficiency <= 1.0 within 0.5,
     paged_sequence_overhead.seconds() <= 1.0 within 0.6,
@@ -75,21 +77,27 @@ pub fn calibrate(
     let tables: Vec<_> = paths.iter().map(|path| read_rows(path, assignments)).try_collect()?;
     let table_of = tables.iter().enumerate().flat_map(|(index, rows)| vec![index; rows.len()]);
     let (table_of, mut rows) = (table_of.collect_vec(), tables.into_iter().flatten().collect_vec());
-    let folds = weigh_and_fold(&mut rows);
+    let folds = group_and_fold(&mut rows);
 
     let mut fit = Fit::new(&rows, &constants)?;
-    let before = fit.errors();
+    let (before, left_out) = (fit.errors(), fit.errors_left_out(&folds)?);
     fit.settle()?;
-    let stages = [before, fit.errors(), fit.errors_left_out(&folds)?];
+    let stages = [before, fit.errors(), left_out];
     let (toml, mut text, constants) = describe_constants(&fit);
-    let mut json = json!({ "constants": constants });
+    let measurements = rows.iter().flat_map(|row| {
+        row.measured.iter().map(|it| json!({ "row": row.origin.to_string(), "metric": it.0 }))
+    });
+    let mut json = json!({ "constants": constants, "errors": measurements.collect_vec() });
     let mut lines = vec![row!["error", "measurements", "median", "90th percentile"]];
     let labels =
         [("before", "before"), ("fitted", "on the fitted rows"), ("left_out", "on rows left out")];
     for ((key, label), errors) in labels.into_iter().zip(stages) {
+        for (index, &(_, error)) in errors.iter().enumerate() {
+            json["errors"][index][key] = error.into();
+        }
         let mut add = |label: String, table: Option<usize>| {
             let own = errors.iter().filter(|it| table.is_none_or(|table| table == table_of[it.0]));
-            let mut errors = own.map(|it| it.1).collect_vec();
+            let mut errors = own.map(|it| it.1.abs()).collect_vec();
             let (median, p90) = error_quantiles(&mut errors)?;
             lines.push(row![label, errors.len(), percent(median), percent(p90)]);
             Some(json!({ "measurements": errors.len(), "median": median, "p90": p90 }))
@@ -160,7 +168,7 @@ fn read_rows(path: &Path, assignments: &[String]) -> Result<Vec<Row>, Problems> 
                 scenario: Scenario::read(&settings)?,
                 measured: trial.measured,
                 origin: settings.origin,
-                weight: 1.0,
+                family: None,
             })
         });
         match row {
@@ -177,25 +185,23 @@ fn read_rows(path: &Path, assignments: &[String]) -> Result<Vec<Row>, Problems> 
     Ok(rows)
 }
 
-/// The fold in which each row is left out. Rows of one model and generation share their errors, so
-/// `n` of them count as the root of `n`.
-fn weigh_and_fold(rows: &mut [Row]) -> Vec<usize> {
+/// Sets each row's family, and returns the fold in which it is left out. A table of one model is
+/// wanted for that model, so its own error is to be fitted too.
+fn group_and_fold(rows: &mut [Row]) -> Vec<usize> {
     let mut models = Vec::new();
-    let mut number = |model| {
-        models.iter().position(|&known| known == model).unwrap_or_else(|| {
-            models.push(model);
+    let mut family = |scenario: &Scenario| {
+        let model = scenario.model()?;
+        let number = models.iter().position(|known| known == model).unwrap_or_else(|| {
+            models.push(model.clone());
             models.len() - 1
-        })
+        });
+        let generation = scenario.hardware.generation();
+        Some(Family { model: number, has_experts: model.has_experts(), generation })
     };
-    let keys = rows
-        .iter()
-        .map(|row| (row.scenario.model().map(&mut number), row.scenario.hardware.generation()));
-    let (keys, has_several) = (keys.collect_vec(), models.len() > 1);
-    let counts = keys.iter().counts();
-    for (row, key) in rows.iter_mut().zip(&keys).filter(|(_, key)| key.0.is_some()) {
-        row.weight = (counts[key] as f64).sqrt().recip();
+    rows.iter_mut().for_each(|row| row.family = family(&row.scenario));
+    if models.len() == 1 {
+        rows.iter_mut().for_each(|row| row.family = None);
     }
-    let folds =
-        keys.iter().enumerate().map(|(index, key)| key.0.filter(|_| has_several).unwrap_or(index));
+    let folds = rows.iter().enumerate().map(|(index, row)| row.family.map_or(index, |it| it.model));
     folds.map(|fold| fold % MAX_FOLDS).collect()
 }

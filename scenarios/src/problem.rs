@@ -26,6 +26,17 @@ impl Origin {
     }
 }
 
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(file, line) => write!(f, "{}:{line}", file.display()),
+            Self::File(file) => file.display().fmt(f),
+            Self::Option(option) => f.write_str(option),
+            Self::Nowhere => Ok(()),
+        }
+    }
+}
+
 /// Everything that is wrong with some input. It makes `tpusim` exit with status 2.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Problems(Vec<(Origin, String)>);
@@ -71,11 +82,8 @@ impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (origin, message)) in self.0.iter().take(Self::LISTED).enumerate() {
             f.write_str(if index > 0 { "\n" } else { "" })?;
-            match origin {
-                Origin::Line(file, line) => write!(f, "{}:{line}: ", file.display())?,
-                Origin::File(file) => write!(f, "{}: ", file.display())?,
-                Origin::Option(option) => write!(f, "{option}: ")?,
-                Origin::Nowhere => {}
+            if *origin != Origin::Nowhere {
+                write!(f, "{origin}: ")?;
             }
             f.write_str(&message.replace(char::is_control, " "))?;
         }

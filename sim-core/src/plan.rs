@@ -40,6 +40,9 @@ pub enum Action {
     /// [`Transfer::interference`], and shares links with other transfers. If the slot is still in
     /// use, the device first waits for it.
     Start(Slot, Transfer),
+    /// Like [`Self::Start`], for a collective that is done as a ring of permutes beside its matmul.
+    /// Like any permute, it delays no compute.
+    StartWindowed(Slot, Transfer),
     /// Blocks until the slot's transfer is done; at once if there is none. So a loop's body may
     /// wait for what the previous trip started. A launch ends by waiting for every slot.
     Wait(Slot),
@@ -117,12 +120,14 @@ impl Transfer {
         self.bytes().0 as f64 * share
     }
 
-    /// The time that it takes from the compute beside it, by its use of HBM and of the core.
+    /// The time that it takes from the compute beside it, by its use of HBM and of the core. A
+    /// permute is one copy, which the core only has to start.
     pub fn interference(&self, chip: &ChipSpec) -> SimTime {
         SimTime::from_seconds(match self {
             Self::ToHost(bytes) | Self::FromHost(bytes) => {
                 bytes.0 as f64 * chip.offload_interference / chip.pcie_bandwidth.0
             }
+            Self::Permute { .. } => 0.0,
             _ => self.sent_bytes() * chip.collective_interference / chip.device_hbm_bandwidth().0,
         })
     }

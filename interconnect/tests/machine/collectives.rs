@@ -70,17 +70,22 @@ fn transfers_in_flight_contend_only_where_they_share_links() {
 }
 
 #[test]
-fn a_transfer_delays_the_compute_beside_it_unless_the_device_has_idled() {
+fn a_collective_delays_the_compute_beside_it_unless_it_is_permutes_or_the_device_has_idled() {
     let gather = collective(AllGather, 8 * MIB, &[4, 4, 4], &[0]);
-    let chip = Generation::V5p.spec();
+    let chip = Generation::V4.spec();
     let work = Work { stall_seconds: 1.0, ..Work::default() };
     let compute = Step::compute(Tag(1), work);
     let [start, wait] = Step::blocking(Tag(0), gather.clone());
     let beyond =
-        |steps: Vec<Step>| run(&mut machine("v5p-128"), steps).unwrap().total.seconds() - 1.0;
+        |steps: Vec<Step>| run(&mut machine("v4-128"), steps).unwrap().total.seconds() - 1.0;
     let lost = (3 * 8 * MIB) as f64 * chip.collective_interference / chip.hbm_bandwidth.0;
     assert_near(beyond(vec![start.clone(), compute.clone()]), lost, 1e-6);
-    assert_near(beyond(vec![start, wait, compute]), seconds(&mut machine("v5p-128"), gather), 1e-6);
+    let windowed = Step { tag: Tag(0), action: Action::StartWindowed(Slot(0), gather.clone()) };
+    let permute = Transfer::Permute { bytes: Bytes(8 * MIB), pairs: Pairs::new([(0, 1)]) };
+    for copy in [windowed, Step::blocking(Tag(0), permute)[0].clone()] {
+        assert_eq!(beyond(vec![copy, compute.clone()]), 0.0);
+    }
+    assert_near(beyond(vec![start, wait, compute]), seconds(&mut machine("v4-128"), gather), 1e-6);
 }
 
 #[test]

@@ -5,23 +5,21 @@
 //! (Huber's loss), and a prior keeps constants that the rows hardly depend on near their start.
 
 use itertools::{Itertools, izip};
-use ndarray::{Array1, Array2, Axis, Zip};
+use ndarray::{Array1, Array2, Axis};
 use tpusim_core::{ChipSpec, Generation};
 
+use super::noise::{Family, Noise};
 use crate::parallel::Workers;
 use crate::{Origin, Problems, Scenario};
 
-/// How far reruns of one measurement differ.
-const NOISE: f64 = 0.03;
 /// How far a generation's own factor is expected to be from 1, as a share of the constant's doubt.
-const OWN_DOUBT: f64 = 0.25;
+const OWN_DOUBT: f64 = 0.5;
 /// Of a constant's logarithm: the steps that find a slope, and the longest step taken. The second
 /// probe is for a cap, which has no slope until it binds.
 const PROBES: [f64; 2] = [0.05, 0.7];
 const LONGEST_STEP: f64 = 0.5;
-/// The least share of the loss that is worth a step: in the fit, and in each fit without some rows.
+/// The least share of the loss that is worth a step.
 const SETTLED: f64 = 0.001;
-const NEARLY_SETTLED: f64 = 0.01;
 const ROUNDS: usize = 16;
 const SWEEPS: usize = 200;
 /// A constant that moves no prediction by this share of its own change is left alone.
@@ -39,7 +37,7 @@ pub(super) struct Row {
     pub scenario: Scenario,
     pub measured: Vec<(String, f64)>,
     pub origin: Origin,
-    pub weight: f64,
+    pub family: Option<Family>,
 }
 
 /// A constant that one generation's rows depend on.
@@ -106,30 +104,29 @@ impl<'a> Fit<'a> {
     }
 
     pub fn settle(&mut self) -> Result<(), Problems> {
-        self.settle_on(&|_| true, SETTLED)
+        self.settle_on(&|_| true)
     }
 
-    /// Steps until the loss would fall by less than this share. Times bend where a cap binds, so a
+    /// Steps until the loss would hardly fall. Times bend where a cap binds, so a
     /// step that does not pay is taken back, and later ones are shorter.
-    fn settle_on(
-        &mut self,
-        is_used: &dyn Fn(usize) -> bool,
-        tolerance: f64,
-    ) -> Result<(), Problems> {
-        let weight = |&row: &usize| if is_used(row) { self.rows[row].weight } else { 0.0 };
-        let weights: Array1<f64> = self.row_of.iter().map(weight).collect();
+    fn settle_on(&mut self, is_used: &dyn Fn(usize) -> bool) -> Result<(), Problems> {
+        let measurements = self.rows.iter().enumerate().flat_map(|(index, row)| {
+            row.measured.iter().map(move |(metric, _)| (index, metric.as_str()))
+        });
+        let used = measurements.enumerate().filter(|(_, (row, _))| is_used(*row));
+        let noise = Noise::new(used.map(|(at, (row, metric))| (at, self.rows[row].family, metric)));
         let mut reach = LONGEST_STEP;
         for _ in 0..ROUNDS {
-            let now = loss(&self.factors, &self.residuals, &weights);
-            let (next, forecast) = self.step(&weights, reach);
-            if loss(&next, &forecast, &weights) > now * (1.0 - tolerance) {
+            let now = loss(&self.factors, &noise.deviations(&self.residuals));
+            let (next, forecast) = self.step(&noise, reach);
+            if loss(&next, &forecast) > now * (1.0 - SETTLED) {
                 break;
             }
             let moves = izip!(&next, &self.factors).map(|(a, b)| (a.log - b.log).abs());
             let longest = moves.fold(0.0, f64::max);
             let before = std::mem::replace(&mut self.factors, next);
             let residuals = self.predict(&self.values())?;
-            if loss(&self.factors, &residuals, &weights) < now {
+            if loss(&self.factors, &noise.deviations(&residuals)) < now {
                 self.residuals = residuals;
                 self.find_slopes()?;
             } else {
@@ -155,19 +152,24 @@ impl<'a> Fit<'a> {
         self.rows.iter().map(|row| row.scenario.hardware.generation()).unique()
     }
 
-    /// Each measurement's row, and its absolute relative error.
+    /// Each measurement's row, and its relative error.
     pub fn errors(&self) -> Vec<(usize, f64)> {
-        self.row_of.iter().copied().zip(self.residuals.iter().map(error)).collect()
+        self.row_of.iter().copied().zip(self.residuals.mapv(f64::exp_m1)).collect()
     }
 
-    /// The same, each after a fit without the rows of its fold.
+    /// The same, each after a fit without the rows of its fold. Those fits start from here, so this
+    /// comes before any fit that has seen the rows.
     pub fn errors_left_out(&mut self, folds: &[usize]) -> Result<Vec<(usize, f64)>, Problems> {
-        let mut errors = Vec::new();
-        let whole = (self.factors.clone(), self.residuals.clone(), self.slopes.clone());
-        for &fold in folds.iter().unique().filter(|_| folds.len() > 1) {
-            self.settle_on(&|row| folds[row] != fold, NEARLY_SETTLED)?;
-            errors.extend(self.errors().into_iter().filter(|&(row, _)| folds[row] == fold));
-            (self.factors, self.residuals, self.slopes) = whole.clone();
+        if folds.len() < 2 {
+            return Ok(Vec::new());
+        }
+        let mut errors = self.errors();
+        let start = (self.factors.clone(), self.residuals.clone(), self.slopes.clone());
+        for &fold in folds.iter().unique() {
+            self.settle_on(&|row| folds[row] != fold)?;
+            let own = izip!(&mut errors, self.errors()).filter(|(_, it)| folds[it.0] == fold);
+            own.for_each(|(error, left_out)| *error = left_out);
+            (self.factors, self.residuals, self.slopes) = start.clone();
         }
         Ok(errors)
     }
@@ -227,19 +229,19 @@ impl<'a> Fit<'a> {
         results.into_iter().flatten_ok().collect()
     }
 
-    /// The factors that minimise the linearised loss of some rows, and the residuals that they
+    /// The factors that minimise the linearised loss of some rows, and the deviations that they
     /// should leave. Coordinate descent keeps each constant within its bound.
-    fn step(&self, weights: &Array1<f64>, reach: f64) -> (Vec<Factor>, Array1<f64>) {
+    fn step(&self, noise: &Noise, reach: f64) -> (Vec<Factor>, Array1<f64>) {
         let column = |it: &Factor| self.slopes.select(Axis(1), &it.members).sum_axis(Axis(1));
-        let columns = self.factors.iter().map(column).collect_vec();
+        let columns = self.factors.iter().map(|it| noise.deviations(&column(it))).collect_vec();
         let room =
             izip!(&self.fitted, self.values()).map(|(it, now)| (it.constant.most / now).ln());
         let mut room = room.collect_vec();
-        let (mut factors, mut left) = (self.factors.clone(), self.residuals.clone());
+        let (mut factors, mut left) = (self.factors.clone(), noise.deviations(&self.residuals));
         for _ in 0..SWEEPS {
             for (factor, before, column) in izip!(&mut factors, &self.factors, &columns) {
                 let most = factor.members.iter().map(|&it| room[it]).fold(f64::MAX, f64::min);
-                let next = (factor.log + best_change(factor, column, weights, &left).min(most))
+                let next = (factor.log + best_change(factor, column, &left).min(most))
                     .clamp(before.log - reach, before.log + reach);
                 left.scaled_add(next - factor.log, column);
                 factor.members.iter().for_each(|&member| room[member] -= next - factor.log);
@@ -250,31 +252,22 @@ impl<'a> Fit<'a> {
     }
 }
 
-fn loss(factors: &[Factor], residuals: &Array1<f64>, weights: &Array1<f64>) -> f64 {
-    let huber = |residual: f64| {
-        let near = residual.abs().min(NOISE);
-        near * (2.0 * residual.abs() - near)
+fn loss(factors: &[Factor], deviations: &Array1<f64>) -> f64 {
+    let huber = |deviation: f64| {
+        let near = deviation.abs().min(1.0);
+        near * (2.0 * deviation.abs() - near)
     };
-    let prior = factors.iter().map(|it| (NOISE * it.log / it.doubt).powi(2));
-    residuals.mapv(huber).dot(weights) + prior.sum::<f64>()
+    let prior = factors.iter().map(|it| (it.log / it.doubt).powi(2));
+    deviations.mapv(huber).sum() + prior.sum::<f64>()
 }
 
-fn best_change(
-    factor: &Factor,
-    slopes: &Array1<f64>,
-    weights: &Array1<f64>,
-    residuals: &Array1<f64>,
-) -> f64 {
-    let stiffness = (NOISE / factor.doubt).powi(2);
+fn best_change(factor: &Factor, slopes: &Array1<f64>, deviations: &Array1<f64>) -> f64 {
+    let stiffness = factor.doubt.powi(-2);
     let (mut pull, mut curvature) = (stiffness * factor.log, stiffness);
-    Zip::from(slopes).and(weights).and(residuals).for_each(|slope, weight, residual| {
-        let weighted = slope * weight * (NOISE / residual.abs()).min(1.0);
-        pull += weighted * residual;
+    for (slope, deviation) in izip!(slopes, deviations) {
+        let weighted = slope / deviation.abs().max(1.0);
+        pull += weighted * deviation;
         curvature += weighted * slope;
-    });
+    }
     -pull / curvature
-}
-
-fn error(residual: &f64) -> f64 {
-    residual.exp_m1().abs()
 }

@@ -69,7 +69,7 @@ impl Training {
                 "no such training step has been measured on this generation"
             }
             (_, false) => {
-                "steps of dense models are within about 6% of MaxText's at the median: see docs/accuracy.md"
+                "steps of dense models are within about 5% of MaxText's at the median: see docs/accuracy.md"
             }
             (_, true) => {
                 "steps of models with experts are within about 7% of MaxText's at the median, and 25% at worst: see docs/accuracy.md"

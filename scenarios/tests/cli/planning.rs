@@ -99,6 +99,8 @@ fn calibration_recovers_a_constant_and_shows_in_the_record() {
         fit["left_out"]["p90"].as_f64() < Some(0.02)
             && fit["before"]["median"].as_f64() > Some(0.1)
     );
+    let second = &fit["errors"][1];
+    assert!(second["row"] == "t.csv:3" && second["before"].as_f64() < Some(-0.1), "{second}");
 
     let file = [("c.toml", "[v6e]\nattention_efficiency = 4e-1\n[v5e]\nmxu_efficiency = 0.5")];
     let record = &tpusim("run --calibration c.toml --json", &file).json()[0];
@@ -112,7 +114,7 @@ fn calibration_recovers_a_constant_and_shows_in_the_record() {
 
 /// Interference stops growing at a transfer's own time, so whole steps overshoot in this fit.
 #[test]
-fn the_manuals_fit_gives_the_catalogues_constants() {
+fn the_manuals_fit_gives_the_catalogues_constants_and_predicts_other_models() {
     let command = "calibrate $CRATE/measurements/training-dense.csv \
         $CRATE/measurements/training-moe.csv --calibration $CRATE/measurements/unfitted.toml \
         --json --fit training_matmul_efficiency,row_kernel_efficiency,routing_efficiency,\
@@ -130,6 +132,35 @@ fn the_manuals_fit_gives_the_catalogues_constants() {
             assert!((fitted / stored - 1.0).abs() < 0.03, "{generation} {name}: {fitted}");
         }
     }
+    let [dense, experts] = ["dense", "moe"].map(|table| {
+        let mut files = fit["left_out"]["files"].as_object().unwrap().iter();
+        let (_, errors) = files.find(|it| it.0.ends_with(&format!("{table}.csv"))).unwrap();
+        ["median", "p90"].map(|key| errors[key].as_f64().unwrap())
+    });
+    assert!(dense[0] < 0.05 && dense[1] < 0.12, "{dense:?}");
+    assert!(experts[0] < 0.2 && experts[1] < 0.35, "{experts:?}");
+}
+
+/// A fit that began from the one with every row could stop short, and keep what that row taught.
+#[test]
+fn a_left_out_error_is_that_of_a_fit_which_never_saw_the_model() {
+    let table = |rows: &[(&str, f64)]| {
+        let rows = rows.iter().map(|(model, seconds)| format!("v6e-8,{model},8192,8,{seconds}\n"));
+        "hardware.slice,model.name,training.sequence_length,training.global_batch,measured.step_seconds\n".to_owned()
+            + &rows.collect::<String>()
+    };
+    let fit = |rows: &[(&str, f64)]| {
+        let command = "calibrate t.csv --fit training_matmul_efficiency --json";
+        tpusim(command, &[("t.csv", &table(rows))]).json().remove(0)
+    };
+    let rows = [("llama3-8b", 1.3), ("mistral-7b", 1.25), ("qwen3-4b", 0.9)];
+    let efficiency = &fit(&rows[..2])["constants"]["v6e"]["training_matmul_efficiency"];
+    let options = format!(
+        "--set model.name=qwen3-4b --set training={{sequence_length=8192,global_batch=8}} \
+         --set hardware.training_matmul_efficiency={efficiency}"
+    );
+    let error = metrics(&options, &[])["step_seconds"].as_f64().unwrap() / 0.9 - 1.0;
+    assert!((fit(&rows)["errors"][2]["left_out"].as_f64().unwrap() - error).abs() < 1e-9);
 }
 
 #[test]

@@ -62,12 +62,28 @@ fn int8_gains_more_where_matmuls_are_wide_enough_to_pay_for_quantizing() {
     let gain = |width: u32| {
         let model = format!("--set model.d_model={width} --set model.d_ff={}", 4 * width);
         let [wide, narrow] = ["bf16", "int8"].map(|dtype| {
-            let options = format!("--set training.offload= --set training.matmul_dtype={dtype}");
+            let options = format!(
+                "--slice v5e-8 --set training.offload= --set training.matmul_dtype={dtype}"
+            );
             number(&llama(&format!("{model} {options} --set model.layers=2")), "step_seconds")
         });
         wide / narrow
     };
     assert!(gain(1024) < 1.1 && (1.25..1.7).contains(&gain(16384)), "{}", gain(16384));
+}
+
+#[test]
+fn only_integer_gradients_pay_for_random_rounding() {
+    let quantizing = |dtype: &str, phase: &str| {
+        let record = tpusim(&format!("run --json --set training.matmul_dtype={dtype}"), &[]).json();
+        let ops = record[0]["programs"][0]["ops"].as_array().unwrap().iter();
+        let name = format!("{phase}/layer/out_proj");
+        let ops = ops.filter(|op| op["kind"] == "quantizing" && op["name"] == name);
+        ops.map(|op| number(op, "seconds")).fold(0.0, f64::max)
+    };
+    let plain = quantizing("fp8", "forward");
+    assert_eq!([quantizing("int8", "forward"), quantizing("fp8", "backward")], [plain; 2]);
+    assert!(quantizing("int8", "backward") > 2.0 * plain);
 }
 
 #[test]

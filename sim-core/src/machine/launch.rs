@@ -64,7 +64,13 @@ impl<'a> Launch<'a> {
         for Step { tag, action } in steps {
             match action {
                 Action::Compute(work) => self.compute(*tag, work)?,
-                Action::Start(slot, transfer) => self.start(*tag, *slot, transfer)?,
+                Action::Start(slot, transfer) => {
+                    let interference = transfer.interference(self.machine.hardware.chip());
+                    self.start(*tag, *slot, transfer, interference)?;
+                }
+                Action::StartWindowed(slot, transfer) => {
+                    self.start(*tag, *slot, transfer, SimTime::ZERO)?;
+                }
                 Action::Wait(slot) => self.wait(*slot)?,
                 Action::Loop { trips: Count::Fixed(trips), body } => self.repeat(*trips, body)?,
                 Action::Loop { trips: Count::Bound(trips), body } => {
@@ -106,11 +112,17 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    fn start(&mut self, tag: Tag, slot: Slot, transfer: &'a Transfer) -> Result<(), RunError> {
+    fn start(
+        &mut self,
+        tag: Tag,
+        slot: Slot,
+        transfer: &'a Transfer,
+        interference: SimTime,
+    ) -> Result<(), RunError> {
         self.wait(slot)?;
         let demand = self.machine.post(transfer, self.placement)?;
         let (started, left) = (self.machine.now, demand.latency + demand.streaming);
-        let owed = transfer.interference(self.machine.hardware.chip()).min(demand.streaming);
+        let owed = interference.min(demand.streaming);
         self.flights.push(Flight { slot, tag, transfer, demand, started, left, speed: 1.0, owed });
         self.land_and_share();
         Ok(())

@@ -51,7 +51,8 @@ impl Emitter<'_> {
         let mut is_in_flight = vec![false; block.kernels.len()];
         let wait = |tag: Tag| Step { tag, action: Action::Wait(Slot(tag.0)) };
         let around = self.live_bytes;
-        for (position, event) in issue_order(self.graph, block).into_iter().enumerate() {
+        let (order, is_windowed) = issue_order(self.graph, block);
+        for (position, event) in order.into_iter().enumerate() {
             self.live_bytes = around.saturating_add(block.held[position]);
             let (Event::Run(index) | Event::Wait(index)) = event;
             let kernel = &block.kernels[index];
@@ -64,10 +65,11 @@ impl Emitter<'_> {
             is_in_flight[index] = kernel.class == Class::Transfer && event == Event::Run(index);
             match &self.graph.nodes[kernel.hero].role {
                 _ if event == Event::Wait(index) => steps.push(wait(tag)),
-                Role::Transfer(movement) => steps.push(Step {
-                    tag,
-                    action: Action::Start(Slot(tag.0), movement.transfer.clone()),
-                }),
+                Role::Transfer(movement) => {
+                    let start =
+                        if is_windowed[index] { Action::StartWindowed } else { Action::Start };
+                    steps.push(Step { tag, action: start(Slot(tag.0), movement.transfer.clone()) });
+                }
                 Role::Loop { body, trips } => {
                     let times = match *trips {
                         Count::Fixed(trips) => trips,

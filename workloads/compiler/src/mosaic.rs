@@ -67,7 +67,7 @@ impl Compiled {
                     Action::Compute(work) => each(step.tag.0 as usize, work),
                     Action::Loop { body, .. } => visit(body, each),
                     Action::Branch { arms, .. } => arms.iter_mut().for_each(|arm| visit(arm, each)),
-                    Action::Start(..) | Action::Wait(_) => {}
+                    Action::Start(..) | Action::StartWindowed(..) | Action::Wait(_) => {}
                 }
             }
         }

@@ -171,4 +171,7 @@ pub(crate) static LATENT_DECODE: Coarse = Coarse {
 /// Finds the largest magnitudes, and then scales and rounds.
 pub(crate) static QUANTIZE: Work = vector(Quantize, 6.0, 0.0);
 
+/// A gradient is rounded to integers at random, as AQT does: 59 more operations draw each number.
+pub(crate) static QUANTIZE_AT_RANDOM: Work = vector(Quantize, 65.0, 0.0);
+
 pub(crate) static ADAM: Work = vector(Alone, 14.0, 2.0);

@@ -6,7 +6,7 @@
 use smallvec::{SmallVec, smallvec};
 use tpusim_ir::{BinaryOp, DType, Literal, OpKind, UnaryOp, Value};
 
-use crate::coarse::QUANTIZE;
+use crate::coarse::{QUANTIZE, QUANTIZE_AT_RANDOM};
 use crate::emit::{Array, Emitter, Shape};
 use crate::tape::{Axes, Node, Op, Side, Tape, Tensor};
 
@@ -108,7 +108,9 @@ impl<'a> Frame<'a> {
             Op::Rename => Array { axes: node.axes, ..inputs[0] },
             Op::Add => out.add(inputs[0], inputs[1]),
             Op::Unary(op) => out.op(OpKind::Unary(*op), &[inputs[0].value], &shape),
-            Op::Einsum { .. } => self.multiply(out, node, [inputs[0], inputs[1]], &shape),
+            Op::Einsum { .. } => {
+                self.multiply(out, node, [(inputs[0], false), (inputs[1], false)], &shape)
+            }
             Op::Lookup => out.lookup(inputs[0], inputs[1], &shape),
             Op::Coarse(coarse, blocks) => {
                 let terms: SmallVec<[_; 4]> =
@@ -119,19 +121,26 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// Beside each array is whether it is a cotangent.
     fn multiply(
         &mut self,
         out: &mut Emitter,
         node: &Node,
-        pair: [Array; 2],
+        pair: [(Array, bool); 2],
         result: &Shape,
     ) -> Array {
         let Op::Einsum { operands, is_grouped } = node.op else { unreachable!("not an einsum") };
-        let pair = pair.map(|array| self.narrow(out, array, operands, result.axes));
+        let pair = pair.map(|it| self.narrow(out, it, operands, result.axes));
         if is_grouped { out.grouped_einsum(pair, result) } else { out.einsum(pair, result) }
     }
 
-    fn narrow(&mut self, out: &mut Emitter, array: Array, dtype: DType, result: Axes) -> Array {
+    fn narrow(
+        &mut self,
+        out: &mut Emitter,
+        (array, is_cotangent): (Array, bool),
+        dtype: DType,
+        result: Axes,
+    ) -> Array {
         if out.builder.module[array.value].dtype.bits() <= dtype.bits() {
             return array;
         }
@@ -143,7 +152,8 @@ impl<'a> Frame<'a> {
         }
         let mut shape = out.shape(array);
         shape.ty.dtype = dtype;
-        let op = ("quantize", "", &QUANTIZE, None);
+        let work = if is_cotangent && dtype.is_integer() { &QUANTIZE_AT_RANDOM } else { &QUANTIZE };
+        let op = ("quantize", "", work, None);
         let narrow = out.coarse(op, &[array.axes; 2], &[array], &[shape])[0];
         self.narrowed.push((key, narrow));
         narrow
@@ -196,10 +206,8 @@ impl<'a> Frame<'a> {
                 let sides = [1, 0].into_iter().filter(|&side| tape[node.inputs[side]].has_gradient);
                 let term = |side: usize| {
                     let (input, other) = (node.inputs[side], self.get(out, node.inputs[1 - side]));
-                    (
-                        input,
-                        self.multiply(out, node, [cotangent, other], &gradient_shape(tape, input)),
-                    )
+                    let pair = [(cotangent, true), (other, false)];
+                    (input, self.multiply(out, node, pair, &gradient_shape(tape, input)))
                 };
                 return sides.map(term).collect();
             }

@@ -5,13 +5,14 @@ use tpusim_core::{CollectiveKind, Transfer};
 
 use crate::graph::{Block, Class, Event, Graph, Kernel};
 
-/// XLA's default for the size of the whole array from which it does so.
+/// XLA's defaults: it does so from this size of the whole array, and in at most so many shards.
 const THRESHOLD: u64 = 256 << 20;
+const MAX_SHARDS: u32 = 32;
 
-/// The block's order as the device issues it, with each such transfer in flight during its matmul.
-/// Buffers live as the block's own order has it.
-pub(crate) fn issue_order(graph: &Graph, block: &Block) -> Vec<Event> {
-    let mut order = block.order.clone();
+/// The block's order as the device issues it, with each such transfer in flight during its matmul,
+/// and whether each kernel is one. Buffers live as the block's own order has it.
+pub(crate) fn issue_order(graph: &Graph, block: &Block) -> (Vec<Event>, Vec<bool>) {
+    let (mut order, mut windowed) = (block.order.clone(), vec![false; block.kernels.len()]);
     for position in 0..order.len() {
         let Event::Run(index) = block.order[position] else { continue };
         let matmul = &block.kernels[index];
@@ -23,20 +24,21 @@ pub(crate) fn issue_order(graph: &Graph, block: &Block) -> Vec<Event> {
             && is_windowed(graph, &block.kernels[next], CollectiveKind::ReduceScatter, matmul)
         {
             order.swap(at, at + 1);
-            at += 1;
+            (at, windowed[next]) = (at + 1, true);
         }
         let waits = order[..position].iter().rev().map_while(|event| match *event {
-            Event::Wait(awaited) => Some(&block.kernels[awaited]),
+            Event::Wait(awaited) => Some(awaited),
             Event::Run(_) => None,
         });
-        let gathers = waits
-            .enumerate()
-            .filter(|(_, it)| is_windowed(graph, it, CollectiveKind::AllGather, matmul));
-        if let Some((back, _)) = gathers.max_by_key(|(_, gather)| gather.writes[0].1) {
+        let gathers = waits.enumerate().filter(|&(_, it)| {
+            is_windowed(graph, &block.kernels[it], CollectiveKind::AllGather, matmul)
+        });
+        if let Some((back, gather)) = gathers.max_by_key(|it| block.kernels[it.1].writes[0].1) {
+            windowed[gather] = true;
             order[position - 1 - back..=at].rotate_left(1);
         }
     }
-    order
+    (order, windowed)
 }
 
 pub(super) fn is_windowed(
@@ -47,7 +49,8 @@ pub(super) fn is_windowed(
 ) -> bool {
     let is_added = graph.movement(kernel).is_some_and(|movement| {
         movement.reason.is_some()
-            && matches!(movement.transfer, Transfer::Collective { kind, .. } if kind == wanted)
+            && matches!(&movement.transfer, Transfer::Collective { kind, groups, .. }
+                if *kind == wanted && groups.size() <= MAX_SHARDS)
     });
     let (made, used) = match wanted {
         CollectiveKind::AllGather => (&kernel.writes, &matmul.reads),

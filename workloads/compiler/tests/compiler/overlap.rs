@@ -1,5 +1,7 @@
 //! Transfers that hide behind compute, within a trip of a loop and across trips.
 
+use tpusim_core::Action;
+
 use crate::{Run, run};
 
 const LAYERS: u64 = 16;
@@ -92,15 +94,23 @@ fn an_offloaded_stack_is_in_host_memory_and_crosses_pcie() {
 
 #[test]
 fn a_large_gather_and_scatter_run_beside_the_matmuls_that_need_them() {
-    let share = |tokens: u32| {
-        hidden_share(&crate::hlo(&format!(
-            "x = bf16[{tokens},8192] parameter(0), sharding={{devices=[8,1]<=[8]}}
-             w = bf16[8192,131072] parameter(1), sharding={{devices=[1,8]<=[8]}}
-             h = bf16[{tokens},131072] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}, sharding={{devices=[1,8]<=[8]}}
-             y = bf16[{tokens},8192] dot(h, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}, {ROWS}"
-        )))
+    let windowed = |tokens: u32, devices: u32| {
+        let [rows, columns] = [format!("{devices},1"), format!("1,{devices}")]
+            .map(|tiles| format!("sharding={{devices=[{tiles}]<=[{devices}]}}"));
+        let text = format!(
+            "HloModule layer\nENTRY main {{
+             x = bf16[{tokens},8192] parameter(0), {rows}
+             w = bf16[8192,524288] parameter(1), {columns}
+             h = bf16[{tokens},524288] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}, {columns}
+             y = bf16[{tokens},8192] dot(h, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}, {rows}\n}}"
+        );
+        let run = run(&text, &format!("v5e-{devices}"));
+        let steps = run.compiled.plan.steps.iter();
+        let count = steps.filter(|step| matches!(step.action, Action::StartWindowed(..))).count();
+        (count, hidden_share(&run).round())
     };
-    assert!(share(16384) > 0.9 && share(8192) < 0.1);
+    assert_eq!([windowed(16384, 8), windowed(16384, 32)], [(2, 1.0); 2]);
+    assert_eq!([windowed(8192, 8), windowed(16384, 64)], [(0, 0.0); 2]);
 }
 
 #[test]
