@@ -58,11 +58,17 @@ pub fn complete_layout(mut layout: Layout, ty: &TensorType, generation: Generati
 fn least_padded(ty: &TensorType, generation: Generation) -> (u64, [usize; 2]) {
     let (count, last) = (ty.element_count() as u64, ty.rank() - 1);
     let padded = |minor: usize, second: usize| {
-        let (columns, rows) = (ty.dims[minor], ty.dims[second]);
-        let planes = count.checked_div((columns * rows) as u64).unwrap_or(0);
-        let rows = rows.next_multiple_of(tile_rows(ty.dtype, rows, generation)) as u64;
-        (planes * rows).saturating_mul(columns.next_multiple_of(LANES) as u64)
+        let planes = ty.dims.iter().enumerate().filter(|&(dim, _)| dim != minor && dim != second);
+        let planes: usize = planes.map(|(_, extent)| extent).product();
+        // Tiles' sides are powers of two.
+        let spare = tile_rows(ty.dtype, ty.dims[second], generation) - 1;
+        let rows = ((ty.dims[second] + spare) & !spare) as u64;
+        (planes as u64 * rows).saturating_mul(ty.dims[minor].next_multiple_of(LANES) as u64)
     };
+    // Most arrays are whole tiles as they stand.
+    if ty.dims[last].is_multiple_of(LANES) && ty.dims[last - 1].is_multiple_of(SUBLANES * 16) {
+        return (count, [last, last - 1]);
+    }
     let mut best = (u64::MAX, [last, last - 1]);
     for (minor, second) in iproduct!((0..=last).rev(), (0..=last).rev()) {
         if minor != second {
@@ -78,7 +84,7 @@ fn least_padded(ty: &TensorType, generation: Generation) -> (u64, [usize; 2]) {
 
 /// Elements in a 32-bit word.
 fn packing(dtype: DType) -> usize {
-    (32 / dtype.bits().max(1)).max(1)
+    (32 >> dtype.bits().max(1).ilog2()).max(1)
 }
 
 fn scalar_tile(dtype: DType) -> usize {
@@ -98,7 +104,7 @@ fn vector_tile(dtype: DType, length: usize, generation: Generation) -> usize {
 pub(crate) fn tile_rows(dtype: DType, rows: usize, generation: Generation) -> usize {
     let register = SUBLANES * packing(dtype);
     let is_narrow = dtype.bits() < 16 || generation == Generation::Tpu7x;
-    if is_narrow && dtype != DType::Pred && rows > 0 && rows.is_multiple_of(register) {
+    if is_narrow && dtype != DType::Pred && rows > 0 && rows & (register - 1) == 0 {
         return register;
     }
     rows.min(SUBLANES).next_power_of_two().max(fewest_rows(dtype, generation))

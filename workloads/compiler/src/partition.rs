@@ -4,24 +4,25 @@
 mod choice;
 mod collectives;
 mod control;
+mod journey;
 mod ops;
 mod reshard;
+mod splits;
 
 use std::sync::Arc;
 
 use itertools::izip;
-use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 use tpusim_core::Hardware;
 use tpusim_ir::{
     Layout, MemoryKind, Module, OpId, OpKind, RegionId, SecondaryMap, TensorType, Value, xla,
 };
 
-use self::choice::Choice;
 pub(crate) use self::collectives::RAGGED_ALL_TO_ALL;
+use self::splits::{REPLICATED, SplitId, Splits};
 use crate::flow::Flow;
 use crate::graph::{Array, ArrayId, Arrays, Block, BlockId, ENTRY, Graph, Node, Role, Space};
-use crate::sharding::{Shardings, Split};
+use crate::sharding::Shardings;
 use crate::{Placed, Unknown, complete_layout, padded_bytes};
 
 pub(crate) struct Partitioned {
@@ -39,8 +40,9 @@ pub(crate) fn partition(
     [parameters, results]: [&[Placed]; 2],
 ) -> Partitioned {
     let mut graph = Graph::default();
-    graph.arrays.reserve(module.values.len());
-    graph.nodes.reserve(module.ops.len());
+    // With room for the transfers and copies that are added.
+    graph.arrays.reserve(module.values.len() + module.ops.len());
+    graph.nodes.reserve(2 * module.ops.len());
     graph.blocks.push(Block::default());
     let mut partitioner = Partitioner {
         module,
@@ -52,8 +54,9 @@ pub(crate) fn partition(
         op: None,
         fusion: None,
         versions: SecondaryMap::with_capacity(module.values.len()),
-        splits: vec![Split::default()],
-        split_ids: FxHashMap::default(),
+        splits: Splits::new(shardings),
+        choices: ops::Choices::default(),
+        journeys: reshard::Journeys::default(),
         needed_by: SecondaryMap::new(),
         routes: collectives::Routes::default(),
         kernels: crate::mosaic::Kernels::default(),
@@ -76,11 +79,12 @@ struct Partitioner<'a> {
     block: BlockId,
     op: Option<OpId>,
     fusion: Option<OpId>,
-    /// The arrays that hold each value, with indices into `splits`. The first is the one that its
-    /// op made; the rest are kept so that no resharding is done twice.
-    versions: SecondaryMap<Value, SmallVec<[(ArrayId, u32); 2]>>,
-    splits: Vec<Split>,
-    split_ids: FxHashMap<Split, u32>,
+    /// The arrays that hold each value. The first is the one that its op made; the rest are kept so
+    /// that no resharding is done twice.
+    versions: SecondaryMap<Value, SmallVec<[(ArrayId, SplitId); 2]>>,
+    splits: Splits<'a>,
+    choices: ops::Choices<'a>,
+    journeys: reshard::Journeys,
     /// The latest block that was found to need each array.
     needed_by: SecondaryMap<ArrayId, Option<BlockId>>,
     routes: collectives::Routes,
@@ -99,9 +103,9 @@ impl Partitioner<'_> {
         }
         self.region(self.module.main);
         let mut arrays = Vec::with_capacity(results.len());
-        for (&value, split, placed) in izip!(&main.results, &self.shardings.result_splits, results)
-        {
+        for (&value, &slot, placed) in izip!(&main.results, &self.shardings.result_slots, results) {
             self.op = self.flow.definition(self.flow.source(value));
+            let split = self.splits.of_slot(slot);
             let array = self.get(value, split);
             let is_on_host = placed.memory != MemoryKind::Device;
             arrays.push(if self.module.is_optimized {
@@ -114,10 +118,10 @@ impl Partitioner<'_> {
     }
 
     fn parameter(&mut self, value: Value) -> ArrayId {
-        let split = self.shardings.of(value);
-        let array = self.array_for(value, &split);
+        let split = self.splits.of(value);
+        let array = self.array_for(value, split);
         self.graph.blocks[self.block].parameters.push(array);
-        self.bind(value, array, &split);
+        self.bind(value, array, split);
         array
     }
 
@@ -139,29 +143,29 @@ impl Partitioner<'_> {
                 OpKind::ShardingGroup { .. } => {}
                 _ if op.results.first().is_some_and(|&result| self.flow.is_constant(result)) => {}
                 _ => {
-                    let splits: SmallVec<[_; 1]> =
-                        op.results.iter().map(|&result| self.shardings.of(result)).collect();
+                    let splits: SmallVec<[_; 4]> =
+                        op.results.iter().map(|&result| self.splits.of(result)).collect();
                     let arrays = self.lower(id, &splits);
                     izip!(&op.results, arrays, &splits)
-                        .for_each(|(&value, array, split)| self.bind(value, array, split));
+                        .for_each(|(&value, array, &split)| self.bind(value, array, split));
                 }
             }
         }
     }
 
     /// How a value is cut where it is made; `None` for a constant, which has no preference.
-    fn held(&self, value: Value) -> Option<&Split> {
+    fn held(&self, value: Value) -> Option<SplitId> {
         let first = self.versions[self.flow.source(value)]
             .first()
             .filter(|_| !self.flow.is_constant(value));
-        first.map(|&(_, split)| &self.splits[split as usize])
+        first.map(|&(_, split)| split)
     }
 
     /// An array that holds `value` cut as `split`.
-    fn get(&mut self, value: Value, split: &Split) -> ArrayId {
+    fn get(&mut self, value: Value, split: SplitId) -> ArrayId {
         let (value, is_constant) = (self.flow.source(value), self.flow.is_constant(value));
         let usable = self.versions[value].iter().enumerate().find(|&(index, &(array, held))| {
-            self.splits[held as usize] == *split
+            held == split
                 && (index == 0 && !is_constant || self.graph.arrays[array].block == self.block)
         });
         if let Some((_, &(array, _))) = usable {
@@ -170,13 +174,13 @@ impl Partitioner<'_> {
         let array = match self.flow.definition(value).filter(|_| is_constant) {
             Some(definition) => {
                 let user = self.op.replace(definition);
-                let array = self.lower(definition, std::slice::from_ref(split))[0];
+                let array = self.lower(definition, &[split])[0];
                 self.op = user;
                 array
             }
             None => {
                 let (array, held) = self.versions[value][0];
-                self.reshard(array, &self.module[value], &self.splits[held as usize].clone(), split)
+                self.reshard(array, &self.module[value], [held, split])
             }
         };
         self.bind(value, array, split);
@@ -185,7 +189,7 @@ impl Partitioner<'_> {
 
     /// Like [`Self::get`], for an operand that becomes `result` in place: if that is in host
     /// memory, so is the constant that it starts as.
-    fn get_for(&mut self, operand: Value, result: Value, split: &Split) -> ArrayId {
+    fn get_for(&mut self, operand: Value, result: Value, split: SplitId) -> ArrayId {
         if !(self.flow.is_on_host(result) && self.flow.is_constant(operand)) {
             return self.get(operand, split);
         }
@@ -194,21 +198,13 @@ impl Partitioner<'_> {
         array
     }
 
-    fn bind(&mut self, value: Value, array: ArrayId, split: &Split) {
-        let known =
-            if split.is_replicated() { Some(0) } else { self.split_ids.get(split).copied() };
-        let id = known.unwrap_or_else(|| {
-            self.split_ids.insert(split.clone(), self.splits.len() as u32);
-            self.splits.push(split.clone());
-            self.splits.len() as u32 - 1
-        });
-        self.versions[value].push((array, id));
+    fn bind(&mut self, value: Value, array: ArrayId, split: SplitId) {
+        self.versions[value].push((array, split));
     }
 
-    fn array_for(&mut self, value: Value, split: &Split) -> ArrayId {
+    fn array_for(&mut self, value: Value, split: SplitId) -> ArrayId {
         let ty = &self.module[value];
-        let tile =
-            TensorType { dtype: ty.dtype, dims: self.shardings.atoms().tile_dims(&ty.dims, split) };
+        let tile = self.splits.tile(ty, split);
         let id =
             self.array(tile, if self.flow.is_on_host(value) { Space::Host } else { Space::Hbm });
         if let Some(layout) =

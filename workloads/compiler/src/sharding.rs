@@ -25,7 +25,7 @@ pub(crate) struct Shardings {
     /// `None` is replication.
     pub parameters: Vec<Option<Arc<Sharding>>>,
     pub results: Vec<Option<Arc<Sharding>>>,
-    pub result_splits: Vec<Split>,
+    pub result_slots: Vec<Option<u32>>,
 }
 
 impl Shardings {
@@ -35,7 +35,16 @@ impl Shardings {
 
     /// Inside a manual computation, this leaves out the manual axes.
     pub fn of(&self, value: Value) -> Split {
-        self.slots[value].map_or_else(Split::default, |slot| self.split(slot))
+        self.slot(value).map_or_else(Split::default, |slot| self.split(slot))
+    }
+
+    /// Values with the same slot are cut alike, and one without is replicated.
+    pub fn slot(&self, value: Value) -> Option<u32> {
+        self.slots[value]
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.solver.slots.len()
     }
 
     /// The one device that holds a value, if its sharding is maximal.
@@ -43,12 +52,12 @@ impl Shardings {
         self.solver.slots[self.slots[value]? as usize].device
     }
 
-    /// What a manual computation wants of its `index`th operand or, counting on, its body's result.
-    pub fn boundary(&self, op: OpId, index: usize) -> Split {
-        self.boundaries.get(&(op, index)).map_or_else(Split::default, |&slot| self.split(slot))
+    /// The slot of a manual computation's `index`th operand or, counting on, of its body's result.
+    pub fn boundary(&self, op: OpId, index: usize) -> Option<u32> {
+        self.boundaries.get(&(op, index)).copied()
     }
 
-    fn split(&self, slot: u32) -> Split {
+    pub fn split(&self, slot: u32) -> Split {
         let slot = &self.solver.slots[slot as usize];
         let dims = if slot.used == 0 { &[] } else { &self.solver.dims[slot.dims.clone()] };
         Split::new(dims.iter().map(|dim| dim.axes), slot.unreduced)

@@ -185,6 +185,7 @@ impl Module {
 impl Index<Value> for Module {
     type Output = TensorType;
 
+    #[inline]
     fn index(&self, value: Value) -> &TensorType {
         &self.values[value]
     }
@@ -193,6 +194,7 @@ impl Index<Value> for Module {
 impl Index<OpId> for Module {
     type Output = Op;
 
+    #[inline]
     fn index(&self, op: OpId) -> &Op {
         &self.ops[op]
     }
@@ -201,6 +203,7 @@ impl Index<OpId> for Module {
 impl Index<RegionId> for Module {
     type Output = Region;
 
+    #[inline]
     fn index(&self, region: RegionId) -> &Region {
         &self.regions[region]
     }
@@ -209,6 +212,7 @@ impl Index<RegionId> for Module {
 impl Index<LocationId> for Module {
     type Output = Location;
 
+    #[inline]
     fn index(&self, location: LocationId) -> &Location {
         &self.locations[location]
     }

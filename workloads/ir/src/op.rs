@@ -140,6 +140,7 @@ impl OpKind {
     }
 
     /// Whether each element of the result depends on the same position of the operands alone.
+    #[inline]
     pub fn is_elementwise(&self) -> bool {
         matches!(
             self,
@@ -154,6 +155,7 @@ impl OpKind {
     }
 
     /// Whether the op itself, its regions aside, must run even when its results are unused.
+    #[inline]
     pub fn has_side_effect(&self) -> bool {
         match self {
             Self::Send { .. } | Self::Recv { .. } => true,

@@ -58,6 +58,7 @@ pub enum DType {
 
 impl DType {
     /// Bits of information in one element. A `pred` counts as the byte that it occupies.
+    #[inline]
     pub const fn bits(self) -> usize {
         match self {
             Self::Token => 0,
@@ -107,13 +108,22 @@ impl DType {
 }
 
 /// The type of every value: an element type and static extents.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct TensorType {
     pub dtype: DType,
     pub dims: Dims,
 }
 
+/// A derived clone would copy the extents one by one.
+impl Clone for TensorType {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(self.dtype, &self.dims)
+    }
+}
+
 impl TensorType {
+    #[inline]
     pub fn new(dtype: DType, dims: &[usize]) -> Self {
         Self { dtype, dims: Dims::from_slice(dims) }
     }
@@ -122,10 +132,12 @@ impl TensorType {
         Self::new(dtype, &[])
     }
 
+    #[inline]
     pub fn rank(&self) -> usize {
         self.dims.len()
     }
 
+    #[inline]
     pub fn element_count(&self) -> usize {
         self.dims.iter().product()
     }

@@ -49,6 +49,7 @@ pub(crate) struct Emitter {
     pub builder: Builder,
     pub rules: Rules,
     shardings: FxHashMap<(Axes, Side, bool), Arc<Sharding>>,
+    kernels: kernels::Kernels,
     zero: Value,
     /// Where names and rules are put together.
     text: String,
@@ -59,10 +60,12 @@ impl Emitter {
         let (mut builder, rules) = (Builder::new(name), Rules::new(parallelism, is_training));
         builder.module.partition_count = parallelism.devices();
         builder.module.meshes.push(rules.mesh.clone());
-        builder.module.ops.reserve(256);
-        builder.module.values.reserve(512);
+        builder.module.ops.reserve(512);
+        builder.module.values.reserve(768);
+        builder.module.locations.reserve(384);
         let zero = builder.splat(TensorType::scalar(DType::S32), 0.0);
-        Self { builder, rules, shardings: FxHashMap::default(), zero, text: String::new() }
+        let (shardings, kernels, text) = Default::default();
+        Self { builder, rules, shardings, kernels, zero, text }
     }
 
     pub fn finish(mut self, results: &[Array]) -> Module {

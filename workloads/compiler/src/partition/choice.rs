@@ -4,15 +4,25 @@ use itertools::{chain, izip};
 use smallvec::{SmallVec, smallvec};
 use tpusim_ir::{FactorKind, Module, Op, OpKind, Rule, TensorType};
 
+use super::{SplitId, Splits};
 use crate::sharding::{AtomSet, Atoms, Axes, Share, Split, compose, project};
 
 pub(super) struct Choice {
-    pub rule: Rule,
-    pub factors: SmallVec<[Axes; 6]>,
     /// How each operand must be cut, then how each result comes out.
-    pub splits: SmallVec<[Split; 3]>,
+    pub splits: SmallVec<[SplitId; 8]>,
+    /// Each factor's size on one device.
+    pub extents: SmallVec<[usize; 8]>,
+    pub edges: Vec<Edge>,
     /// Whether an operand is cut where the op cannot be.
     pub is_forced: bool,
+}
+
+/// A dimension of the first operand that is cut, though the op shifts or slides along it.
+pub(super) struct Edge {
+    pub dim: usize,
+    pub axes: Axes,
+    /// Of its factor.
+    pub size: usize,
 }
 
 /// Who asks for a factor to be cut.
@@ -38,24 +48,25 @@ struct Chooser<'a> {
 }
 
 impl Choice {
+    /// `given` is how each operand is cut, unless it is a constant, and how each result is wanted.
     pub fn new(
         module: &Module,
         op: &Op,
-        rule: Rule,
+        rule: &Rule,
         atoms: &Atoms,
-        held: &[Option<&Split>],
-        wanted: &[Split],
+        given: &[Option<SplitId>],
+        known: &mut Splits,
     ) -> Self {
         use Claim::*;
         let types = chain(&op.operands, &op.results).map(|&value| &module[value]).collect();
-        let given: SmallVec<[_; 8]> = held.iter().copied().chain(wanted.iter().map(Some)).collect();
+        let given: SmallVec<[_; 8]> = given.iter().map(|it| it.map(|id| &known[id])).collect();
         let mut shares = SmallVec::new();
         for links in rule.dimensions() {
             let axes =
                 given[links[0].tensor as usize].map(|split| split.dim(links[0].dim as usize));
-            project(atoms, &rule, links, axes.unwrap_or_default(), true, &mut shares);
+            project(atoms, rule, links, axes.unwrap_or_default(), true, &mut shares);
         }
-        let chooser = Chooser { op, rule: &rule, atoms, types, given, shares };
+        let chooser = Chooser { op, rule, atoms, types, given, shares };
         let orders: &[&[Claim]] = match op.kind {
             OpKind::Reduce { .. } => &[&[Operands, Results]],
             OpKind::Gather(_) | OpKind::Scatter(_) => &[
@@ -73,7 +84,16 @@ impl Choice {
         let (factors, splits) = best.unwrap_or_default();
         let is_forced = chooser.is_forced();
         drop(chooser);
-        Self { rule, factors, splits, is_forced }
+        let extents =
+            izip!(&rule.factors, &factors).map(|(it, &axes)| it.size.div_ceil(atoms.count(axes)));
+        let edges = rule.links.iter().take_while(|link| link.tensor == 0).filter_map(|link| {
+            let (factor, axes) =
+                (rule.factors[link.factor as usize], factors[link.factor as usize]);
+            let edge = Edge { dim: link.dim as usize, axes, size: factor.size };
+            (factor.kind == FactorKind::Permutation && !axes.is_empty()).then_some(edge)
+        });
+        let splits = splits.iter().map(|split| known.id(split)).collect();
+        Self { splits, extents: extents.collect(), edges: edges.collect(), is_forced }
     }
 }
 

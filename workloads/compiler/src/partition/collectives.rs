@@ -21,7 +21,6 @@ const FROM_HOST: u64 = 3;
 pub(super) struct Routes {
     along: FxHashMap<AtomSet, (Groups, Route)>,
     listed: FxHashMap<*const Vec<u32>, Option<(Groups, Route)>>,
-    between: FxHashMap<(Split, Split), Option<Pairs>>,
     shifts: FxHashMap<Axes, Pairs>,
 }
 
@@ -86,40 +85,6 @@ impl Routes {
         self.listed.entry(groups.as_ptr()).or_insert_with(make).clone()
     }
 
-    /// Who sends to whom so that each device gets its tile of `goal`, which lies within one tile of
-    /// `now`. A device that has its tile already keeps it.
-    pub fn between(
-        &mut self,
-        atoms: &Atoms,
-        now: &Split,
-        goal: &Split,
-        rank: usize,
-    ) -> Option<Pairs> {
-        let make = || {
-            let counts = (0..rank).map(|dim| atoms.count(now.dim(dim))).collect_vec();
-            let by_tile = |split: &Split| {
-                let sharding = atoms.grid(split.used())?.sharding(split, rank);
-                let tile = |position| {
-                    let indices = izip!(sharding.tile_index(position), &sharding.dims, &counts);
-                    indices.fold(0, |tile, (index, dim, count)| {
-                        tile * count + index * count / dim.tile_count()
-                    })
-                };
-                let mut tiles = vec![0; sharding.mesh.size()];
-                (0..tiles.len()).for_each(|position| {
-                    tiles[sharding.mesh.partition_at(position)] = tile(position)
-                });
-                Some(tiles)
-            };
-            let (has, needs) = (by_tile(now)?, by_tile(goal)?);
-            let movers = (0..has.len().min(needs.len()) as u32)
-                .filter(|&id| has[id as usize] != needs[id as usize]);
-            let in_order = |tiles: &[usize]| movers.clone().sorted_by_key(|&id| tiles[id as usize]);
-            Some(Pairs::new(izip!(in_order(&has), in_order(&needs))))
-        };
-        self.between.entry((now.clone(), goal.clone())).or_insert_with(make).clone()
-    }
-
     /// Each device sends to the next along `axes`.
     pub fn shift(&mut self, atoms: &Atoms, axes: Axes) -> Pairs {
         let make = || {
@@ -140,6 +105,30 @@ impl Routes {
         };
         self.shifts.entry(axes).or_insert_with(make).clone()
     }
+}
+
+/// Who sends to whom so that each device gets its tile of `goal`, which lies within one tile of
+/// `now`. A device that has its tile already keeps it.
+pub(super) fn between(atoms: &Atoms, now: &Split, goal: &Split, rank: usize) -> Option<Pairs> {
+    // The tile of `now` that holds each device's tile of `split`.
+    let by_tile = |split: &Split| {
+        let grid = atoms.grid(split.used())?;
+        let mut tiles = vec![0; grid.mesh.size()];
+        for dim in 0..rank {
+            let [count, own] = [now, split].map(|split| atoms.count(split.dim(dim)));
+            let indices = if count > 1 { grid.indices(split.dim(dim)) } else { continue };
+            for (position, index) in indices.into_iter().enumerate() {
+                let tile = &mut tiles[grid.mesh.partition_at(position)];
+                *tile = *tile * count + index / (own / count);
+            }
+        }
+        Some(tiles)
+    };
+    let (has, needs) = (by_tile(now)?, by_tile(goal)?);
+    let movers =
+        (0..has.len().min(needs.len()) as u32).filter(|&id| has[id as usize] != needs[id as usize]);
+    let in_order = |tiles: &[usize]| movers.clone().sorted_by_key(|&id| tiles[id as usize]);
+    Some(Pairs::new(izip!(in_order(&has), in_order(&needs))))
 }
 
 /// Launches usually number their devices slice by slice. This only guides the schedule.

@@ -3,11 +3,10 @@
 use itertools::{Itertools, izip};
 use smallvec::smallvec;
 use tpusim_core::{Count, Parameter};
-use tpusim_ir::OpId;
+use tpusim_ir::{OpId, Value};
 
-use super::Partitioner;
+use super::{Partitioner, REPLICATED, SplitId};
 use crate::graph::{ArrayId, Arrays, Block, BlockId, Role};
-use crate::sharding::Split;
 use crate::{Unknown, UnknownKind};
 
 impl Partitioner<'_> {
@@ -17,11 +16,11 @@ impl Partitioner<'_> {
         let [condition, body] = [0, 1].map(|index| &module[op.regions[index]]);
         let (mut inputs, mut carried) = (Arrays::new(), Vec::new());
         for (index, (&operand, &result)) in izip!(&op.operands, &op.results).enumerate() {
-            let split = self.shardings.of(result);
-            let array = self.get_for(operand, result, &split);
+            let split = self.splits.of(result);
+            let array = self.get_for(operand, result, split);
             if self.flow.is_invariant(body.parameters[index]) {
                 for value in [result, condition.parameters[index], body.parameters[index]] {
-                    self.bind(value, array, &split);
+                    self.bind(value, array, split);
                 }
             } else {
                 inputs.push(array);
@@ -33,17 +32,17 @@ impl Partitioner<'_> {
             .trips(module, op)
             .map_or_else(|| Count::Bound(self.unknown(id, UnknownKind::Trips)), Count::Fixed);
         let block = self.nested(|this| {
-            for (index, split) in &carried {
-                let array = this.parameter(body.parameters[*index]);
-                this.bind(condition.parameters[*index], array, split);
+            for &(index, split) in &carried {
+                let array = this.parameter(body.parameters[index]);
+                this.bind(condition.parameters[index], array, split);
             }
             op.regions.iter().for_each(|&region| this.region(region));
             this.op = Some(id);
             let mut results = carried
                 .iter()
-                .map(|(index, split)| this.get(body.results[*index], split))
+                .map(|&(index, split)| this.get(body.results[index], split))
                 .collect_vec();
-            results.push(this.get(condition.results[0], &Split::default()));
+            results.push(this.get(condition.results[0], REPLICATED));
             results
         });
         self.graph.blocks[block].repeats = !matches!(trips, Count::Fixed(0 | 1));
@@ -52,17 +51,17 @@ impl Partitioner<'_> {
 
     pub(super) fn branch(&mut self, id: OpId) {
         let (module, op) = (self.module, &self.module[id]);
-        let inputs = smallvec![self.get(op.operands[0], &Split::default())];
+        let inputs = smallvec![self.get(op.operands[0], REPLICATED)];
         let selector = self.unknown(id, UnknownKind::Branch);
         let results =
-            op.results.iter().map(|&result| self.shardings.of(result)).enumerate().collect_vec();
+            op.results.iter().map(|&result| self.splits.of(result)).enumerate().collect_vec();
         let arm = |&region| {
             self.nested(|this| {
                 this.region(region);
                 this.op = Some(id);
                 results
                     .iter()
-                    .map(|(index, split)| this.get(module[region].results[*index], split))
+                    .map(|&(index, split)| this.get(module[region].results[index], split))
                     .collect()
             })
         };
@@ -74,9 +73,9 @@ impl Partitioner<'_> {
         let op = &self.module[id];
         let (mut inputs, mut outputs) = (Arrays::new(), Arrays::new());
         for (&operand, &result) in izip!(&op.operands, &op.results) {
-            let split = self.shardings.of(result);
-            let (input, output) = (self.get(operand, &split), self.array_for(result, &split));
-            self.bind(result, output, &split);
+            let split = self.splits.of(result);
+            let (input, output) = (self.get(operand, split), self.array_for(result, split));
+            self.bind(result, output, split);
             inputs.push(input);
             outputs.push(output);
         }
@@ -87,15 +86,20 @@ impl Partitioner<'_> {
     pub(super) fn manual(&mut self, id: OpId) {
         let (op, body) = (&self.module[id], &self.module[self.module[id].regions[0]]);
         for (index, (&operand, &parameter)) in izip!(&op.operands, &body.parameters).enumerate() {
-            let array = self.get(operand, &self.shardings.boundary(id, index));
-            self.bind(parameter, array, &self.shardings.of(parameter));
+            self.cross(operand, self.shardings.boundary(id, index), parameter);
         }
         self.region(op.regions[0]);
         self.op = Some(id);
         for (index, (&tile, &result)) in izip!(&body.results, &op.results).enumerate() {
-            let array = self.get(tile, &self.shardings.boundary(id, op.operands.len() + index));
-            self.bind(result, array, &self.shardings.of(result));
+            self.cross(tile, self.shardings.boundary(id, op.operands.len() + index), result);
         }
+    }
+
+    /// Cuts a value as the boundary's slot says, and gives it its name on the other side.
+    fn cross(&mut self, value: Value, boundary: Option<u32>, beyond: Value) {
+        let (wanted, split) = (self.splits.of_slot(boundary), self.splits.of(beyond));
+        let array = self.get(value, wanted);
+        self.bind(beyond, array, split);
     }
 
     fn unknown(&mut self, op: OpId, kind: UnknownKind) -> Parameter {
@@ -113,11 +117,11 @@ impl Partitioner<'_> {
     }
 
     /// Adds a node with blocks, which reads all that they capture and makes the op's `results`.
-    fn control(&mut self, id: OpId, role: Role, inputs: Arrays, results: &[(usize, Split)]) {
+    fn control(&mut self, id: OpId, role: Role, inputs: Arrays, results: &[(usize, SplitId)]) {
         self.op = Some(id);
         let mut outputs = Arrays::new();
-        for (index, split) in results {
-            let value = self.module[id].results[*index];
+        for &(index, split) in results {
+            let value = self.module[id].results[index];
             outputs.push(self.array_for(value, split));
             self.bind(value, outputs[outputs.len() - 1], split);
         }

@@ -1,23 +1,38 @@
 //! An op without control flow: how it is cut while it runs, and the node that it becomes.
 
-use itertools::izip;
-use smallvec::{SmallVec, smallvec};
-use tpusim_ir::{OpId, OpKind, Rule, Value, xla};
+use std::rc::Rc;
 
-use super::{Choice, Partitioner};
+use itertools::{chain, izip};
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+use tpusim_ir::{Dot, FactorKind, Kernel, OpId, OpKind, Rule, TensorType, Value, xla};
+
+use super::choice::Choice;
+use super::{Partitioner, REPLICATED, SplitId};
 use crate::flow::moves_to_host;
 use crate::graph::{Arrays, Role, Space};
 use crate::price::Pricer;
-use crate::sharding::Split;
 use crate::{Unknown, UnknownKind};
+
+/// A model has the same few matmuls and kernels again and again.
+pub(super) type Choices<'a> = FxHashMap<Signature<'a>, Rc<Choice>>;
+
+/// All that the choice for a matmul or a kernel depends on.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Signature<'a> {
+    dot: Option<&'a Dot>,
+    kernel: Option<*const Kernel>,
+    types: SmallVec<[&'a TensorType; 8]>,
+    given: SmallVec<[Option<SplitId>; 8]>,
+}
 
 impl Partitioner<'_> {
     /// Adds the nodes of an op without control flow, and returns its results cut as `wanted`.
-    pub(super) fn lower(&mut self, id: OpId, wanted: &[Split]) -> Arrays {
+    pub(super) fn lower(&mut self, id: OpId, wanted: &[SplitId]) -> Arrays {
         let op = &self.module[id];
         let is_annotation = matches!(&op.kind, OpKind::CustomCall(call) if xla::ANNOTATIONS.contains(&&*call.target));
         if (is_annotation || matches!(op.kind, OpKind::ShardingConstraint(_)))
-            && let ([operand], [split]) = (&op.operands[..], wanted)
+            && let ([operand], &[split]) = (&op.operands[..], wanted)
         {
             let array = self.get(*operand, split);
             let array = self.hand_over(array, *operand, id);
@@ -25,37 +40,31 @@ impl Partitioner<'_> {
             return smallvec![to_host.map_or(array, |to_host| self.place(array, to_host))];
         }
         if let Some(split) = self.restacked(id, wanted) {
-            let inputs = smallvec![self.get(op.operands[0], &split)];
-            let outputs: Arrays = smallvec![self.array_for(op.results[0], &wanted[0])];
+            let inputs = smallvec![self.get(op.operands[0], split)];
+            let outputs: Arrays = smallvec![self.array_for(op.results[0], wanted[0])];
             self.compute(id, inputs, outputs.clone(), None);
             return outputs;
         }
         let choice = self.choose(id, wanted);
-        let split_of = |index: usize| choice.as_ref().map(|choice| &choice.splits[index]);
-        let inputs = self.inputs(id, choice.as_ref(), wanted);
-        let made = |index: usize| split_of(op.operands.len() + index).unwrap_or(&wanted[index]);
-        let mut outputs: Arrays = op
-            .results
-            .iter()
-            .enumerate()
-            .map(|(index, &value)| self.array_for(value, made(index)))
-            .collect();
-        self.compute(id, inputs, outputs.clone(), choice.as_ref());
-        for (index, output) in outputs.iter_mut().enumerate().filter(|_| choice.is_some()) {
-            *output =
-                self.reshard(*output, &self.module[op.results[index]], made(index), &wanted[index]);
+        let inputs = self.inputs(id, choice.as_deref(), wanted);
+        let made = choice.as_ref().map_or(wanted, |choice| &choice.splits[op.operands.len()..]);
+        let mut outputs: Arrays =
+            izip!(&op.results, made).map(|(&value, &split)| self.array_for(value, split)).collect();
+        self.compute(id, inputs, outputs.clone(), choice.as_deref());
+        for (output, &value, &from, &goal) in izip!(&mut outputs, &op.results, made, wanted) {
+            *output = self.reshard(*output, &self.module[value], [from, goal]);
         }
         outputs
     }
 
     /// The arrays that an op reads: its operands, cut as it runs, and any edges that it needs.
-    fn inputs(&mut self, id: OpId, choice: Option<&Choice>, wanted: &[Split]) -> Arrays {
-        let (op, whole, mut inputs) = (&self.module[id], Split::default(), Arrays::new());
+    fn inputs(&mut self, id: OpId, choice: Option<&Choice>, wanted: &[SplitId]) -> Arrays {
+        let (op, mut inputs) = (&self.module[id], Arrays::new());
         for (index, &operand) in op.operands.iter().enumerate() {
             let split = match choice {
-                Some(choice) => &choice.splits[index],
-                None if self.module[operand].rank() > 0 => wanted.first().unwrap_or(&whole),
-                None => &whole,
+                Some(choice) => choice.splits[index],
+                None if self.module[operand].rank() > 0 => *wanted.first().unwrap_or(&REPLICATED),
+                None => REPLICATED,
             };
             inputs.push(match (index, &op.kind) {
                 (0, OpKind::DynamicUpdateSlice) => self.get_for(operand, op.results[0], split),
@@ -73,9 +82,9 @@ impl Partitioner<'_> {
 
     /// For a reshape that only adds or drops a first dimension of one element, as every scan has
     /// for each of its arrays: the operand's split, if it is the result's already.
-    fn restacked(&self, id: OpId, wanted: &[Split]) -> Option<Split> {
+    fn restacked(&self, id: OpId, wanted: &[SplitId]) -> Option<SplitId> {
         let op = &self.module[id];
-        let (OpKind::Reshape, [operand], [goal]) = (&op.kind, &op.operands[..], wanted) else {
+        let (OpKind::Reshape, [operand], &[goal]) = (&op.kind, &op.operands[..], wanted) else {
             return None;
         };
         let mut sides = [(*operand, self.held(*operand)?), (op.results[0], goal)];
@@ -84,68 +93,94 @@ impl Partitioner<'_> {
         let held = sides[0].1;
         sides.sort_by_key(|side| self.module[side.0].rank());
         let [(flat, plain), (stack, stacked)] =
-            sides.map(|(it, split)| (&self.module[it].dims, split));
+            sides.map(|(it, split)| (&self.module[it].dims, &self.splits[split]));
         let is_alike = stack.split_first() == Some((&1, &flat[..]))
             && stacked.dim(0).is_empty()
             && plain.unreduced == stacked.unreduced
             && (0..flat.len()).all(|dim| plain.dim(dim) == stacked.dim(dim + 1));
-        (is_local && is_alike).then(|| held.clone())
+        (is_local && is_alike).then_some(held)
     }
 
     /// `None` when the op can run as it is: all its arrays are cut like its result, or none is cut.
-    fn choose(&mut self, id: OpId, wanted: &[Split]) -> Option<Choice> {
+    fn choose(&mut self, id: OpId, wanted: &[SplitId]) -> Option<Rc<Choice>> {
         let (module, op) = (self.module, &self.module[id]);
-        let held: SmallVec<[_; 8]> =
-            op.operands.iter().map(|&operand| self.held(operand)).collect();
-        let arrays = || izip!(&op.operands, &held).filter(|(value, _)| module[**value].rank() > 0);
-        let is_uncut = held.iter().flatten().copied().chain(wanted).all(Split::is_replicated);
-        // A dynamic slice or update is as good as elementwise along the dimensions that it spans.
-        let spans_cuts = |part: Value| {
-            let extents = izip!(&module[op.operands[0]].dims, &module[part].dims).enumerate();
-            extents
-                .into_iter()
-                .all(|(dim, (whole, part))| whole == part || wanted[0].dim(dim).is_empty())
-        };
-        let is_pointwise = match op.kind {
-            OpKind::DynamicSlice => spans_cuts(op.results[0]),
-            OpKind::DynamicUpdateSlice => spans_cuts(op.operands[1]),
-            _ => op.kind.is_elementwise(),
-        };
-        let is_aligned =
-            is_pointwise && arrays().all(|(_, held)| held.is_none_or(|held| *held == wanted[0]));
-        let is_unreduced = held.iter().flatten().any(|split| split.unreduced != 0);
-        if is_uncut || !is_unreduced && (is_aligned || arrays().next().is_none()) {
+        let held = op.operands.iter().map(|&operand| self.held(operand));
+        let given: SmallVec<[_; 8]> = held.chain(wanted.iter().copied().map(Some)).collect();
+        let kernel = module.kernels.get(&id).map(|kernel| &**kernel);
+        if self.runs_as_given(id, kernel, &given) {
             return None;
         }
-        let rule = Rule::of(module, id)
-            .unwrap_or_else(|| Rule { operand_count: op.operands.len(), ..Rule::default() });
-        let choice = Choice::new(module, op, rule, self.shardings.atoms(), &held, wanted);
-        let replicated = izip!(&op.operands, held, &choice.splits)
-            .find(|(_, held, split)| split.is_whole() && held.is_some_and(|held| !held.is_whole()))
-            .map(|(&value, ..)| value);
-        if let Some(value) = replicated.filter(|_| choice.is_forced && !op.kind.has_side_effect()) {
-            self.warn(format!(
-                "{} cannot run on a sharded {}, so every device gathers all of it",
-                module.describe(id),
-                module[value]
-            ));
+        let dot = if let OpKind::DotGeneral(dot) = &op.kind { Some(&**dot) } else { None };
+        let atoms = self.shardings.atoms();
+        let mut make = || {
+            let rule = Rule::of(module, id)
+                .unwrap_or_else(|| Rule { operand_count: op.operands.len(), ..Rule::default() });
+            Rc::new(Choice::new(module, op, &rule, atoms, &given, &mut self.splits))
+        };
+        let choice = if dot.is_some() || kernel.is_some() {
+            let types = chain(&op.operands, &op.results).map(|&value| &module[value]).collect();
+            let kernel = kernel.map(std::ptr::from_ref);
+            let signature = Signature { dot, kernel, types, given: given.clone() };
+            self.choices.entry(signature).or_insert_with(make).clone()
+        } else {
+            make()
+        };
+        if choice.is_forced && !op.kind.has_side_effect() {
+            let is_whole = |split: SplitId| self.splits[split].is_whole();
+            let replicated = izip!(&op.operands, given, &choice.splits)
+                .find(|(_, held, split)| is_whole(**split) && held.is_some_and(|it| !is_whole(it)));
+            if let Some((&value, ..)) = replicated {
+                self.warn(format!(
+                    "{} cannot run on a sharded {}, so every device gathers all of it",
+                    module.describe(id),
+                    module[value]
+                ));
+            }
         }
         Some(choice)
+    }
+
+    fn runs_as_given(&self, id: OpId, kernel: Option<&Kernel>, given: &[Option<SplitId>]) -> bool {
+        let (module, op) = (self.module, &self.module[id]);
+        if given.iter().flatten().all(|&split| split == REPLICATED) {
+            return true;
+        }
+        let (held, wanted) = given.split_at(op.operands.len());
+        if held.iter().flatten().any(|&split| self.splits[split].unreduced != 0) {
+            return false;
+        }
+        let goal = wanted.first().copied().flatten().unwrap_or(REPLICATED);
+        // A dynamic slice or update is as good as elementwise along the dimensions that it spans.
+        let spans_cuts = |part: Value| {
+            let mut extents = izip!(0.., &module[op.operands[0]].dims, &module[part].dims);
+            extents.all(|(dim, whole, part)| whole == part || self.splits[goal].dim(dim).is_empty())
+        };
+        let is_aligned = match (&op.kind, kernel) {
+            (OpKind::DynamicSlice, _) => spans_cuts(op.results[0]),
+            (OpKind::DynamicUpdateSlice, _) => spans_cuts(op.operands[1]),
+            (_, Some(kernel)) => {
+                return is_pointwise(&kernel.rule, given.len())
+                    && self.splits[goal].unreduced == 0
+                    && given.iter().all(|split| split.is_none_or(|split| split == goal));
+            }
+            (kind, None) => kind.is_elementwise(),
+        };
+        let mut arrays = izip!(&op.operands, held).filter(|(value, _)| module[**value].rank() > 0);
+        arrays.all(|(_, held)| is_aligned && held.is_none_or(|held| held == goal))
     }
 
     fn compute(&mut self, id: OpId, inputs: Arrays, outputs: Arrays, choice: Option<&Choice>) {
         if self.communicate(id, &inputs, &outputs) {
             return;
         }
-        let kernel = self.module.kernels.get(&id).map_or(&[][..], |kernel| &kernel.rule.factors);
-        let tiles = |factor: usize| {
-            choice.map_or(1, |choice| self.shardings.atoms().count(choice.factors[factor]))
+        let extents: SmallVec<[_; 8]> = match (self.module.kernels.get(&id), choice) {
+            (None, _) => SmallVec::new(),
+            (Some(_), Some(choice)) => choice.extents.clone(),
+            (Some(kernel), None) if is_pointwise(&kernel.rule, inputs.len() + outputs.len()) => {
+                self.graph.arrays[outputs[0]].ty.dims[..].into()
+            }
+            (Some(kernel), None) => kernel.rule.factors.iter().map(|it| it.size).collect(),
         };
-        let factors: SmallVec<[_; 8]> = kernel
-            .iter()
-            .enumerate()
-            .map(|(index, factor)| factor.size.div_ceil(tiles(index)))
-            .collect();
         let arrays = |ids: &Arrays| {
             ids.iter().map(|&id| &self.graph.arrays[id]).collect::<SmallVec<[_; 4]>>()
         };
@@ -160,7 +195,7 @@ impl Partitioner<'_> {
             op: id,
             inputs: &arrays(&inputs),
             outputs: &arrays(&outputs),
-            factors: &factors,
+            factors: &extents,
             pallas,
         }
         .price();
@@ -174,4 +209,12 @@ impl Partitioner<'_> {
         (node.work, node.flops) = (price.work, price.flops);
         node.has_side_effect = module[id].kind.has_side_effect();
     }
+}
+
+/// Whether each of a rule's tensors has all its factors as dimensions, and any can be cut.
+fn is_pointwise(rule: &Rule, tensors: usize) -> bool {
+    rule.links.len() == tensors * rule.factors.len()
+        && tensors > rule.operand_count
+        && rule.links.iter().all(|link| link.dim == link.factor)
+        && rule.factors.iter().all(|factor| factor.kind == FactorKind::PassThrough)
 }

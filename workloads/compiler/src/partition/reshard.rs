@@ -1,13 +1,17 @@
-//! The collectives that take an array from one sharding to another, as XLA would choose them.
+//! The nodes that cut an array another way, and that fetch the edges of its neighbours' tiles.
 
-use itertools::{iproduct, izip};
-use smallvec::SmallVec;
+use std::rc::Rc;
+
+use itertools::izip;
+use rustc_hash::FxHashMap;
 use tpusim_core::{Bytes, CollectiveKind, Pairs, Transfer};
-use tpusim_ir::{Dims, FactorKind, OpId, OpKind, TensorType, WindowDimension};
+use tpusim_ir::{OpId, OpKind, TensorType, WindowDimension};
 
-use super::{Choice, Partitioner};
+use super::choice::{Choice, Edge};
+use super::journey::{Means, legs};
+use super::{Partitioner, SplitId};
 use crate::graph::{ArrayId, Arrays, Movement, Role};
-use crate::sharding::{AtomSet, Axes, Split};
+use crate::sharding::AtomSet;
 
 const PARTIAL: &str = "each device holds a partial result";
 const GATHERED: &str = "the array is sharded where its user needs it whole";
@@ -15,186 +19,61 @@ const MOVED: &str = "a mesh axis moves to another dimension";
 const REORDERED: &str = "the tiles belong on other devices";
 const EDGES: &str = "each tile needs the edge of its neighbour";
 
-/// An array on its way from one split to another.
-struct Journey<'a> {
-    array: ArrayId,
-    whole: &'a TensorType,
-    now: Split,
-    goal: &'a Split,
-}
-
-impl Journey<'_> {
-    /// What a dimension has yet to gain, if it has nothing to lose.
-    fn missing(&self, dim: usize) -> Option<Axes> {
-        let (now, goal) = (self.now.dim(dim), self.goal.dim(dim));
-        now.is_prefix_of(goal).then(|| goal.skip(now.len()))
-    }
-
-    /// What a dimension has to lose.
-    fn surplus(&self, dim: usize) -> Axes {
-        let now = self.now.dim(dim);
-        now.skip(now.common_prefix(self.goal.dim(dim)).len())
-    }
-
-    fn gain(&mut self, dim: usize, axes: Axes) {
-        self.now.set_dim(dim, self.now.dim(dim).then(axes));
-    }
-
-    /// Drops and returns the `count` most minor atoms.
-    fn lose(&mut self, dim: usize, count: u32) -> Axes {
-        let now = self.now.dim(dim);
-        self.now.set_dim(dim, now.take(now.len() - count));
-        now.skip(now.len() - count)
-    }
-
-    /// Gives each dimension the atoms that it is waiting for among `available`, and returns them.
-    fn gain_from(&mut self, available: AtomSet) -> AtomSet {
-        (0..self.whole.rank()).fold(0, |gained, dim| {
-            let axes = self.missing(dim).unwrap_or_default().prefix_within(available);
-            self.gain(dim, axes);
-            gained | axes.set()
-        })
-    }
-}
+/// The way from one split to another, for arrays of some rank.
+pub(super) type Journeys = FxHashMap<([SplitId; 2], usize), Rc<[(Means, SplitId)]>>;
 
 impl Partitioner<'_> {
-    /// Cheap steps come first, since they shrink what the later ones send.
     pub(super) fn reshard(
         &mut self,
-        array: ArrayId,
+        mut array: ArrayId,
         whole: &TensorType,
-        from: &Split,
-        goal: &Split,
+        [from, goal]: [SplitId; 2],
     ) -> ArrayId {
         if from == goal || whole.element_count() == 0 {
             return array;
         }
-        let mut journey = Journey { array, whole, now: from.clone(), goal };
-        let partial = from.unreduced & !goal.unreduced;
-        let scattered = journey.gain_from(partial);
-        self.step(&mut journey, CollectiveKind::ReduceScatter, scattered, PARTIAL);
-        self.step(&mut journey, CollectiveKind::AllReduce, partial & !scattered, PARTIAL);
-        journey.now.unreduced = goal.unreduced;
-        while journey.now != *goal {
-            if !(self.slice(&mut journey)
-                || self.permute(&mut journey)
-                || self.exchange(&mut journey))
-            {
-                self.gather(&mut journey);
-            }
-        }
-        journey.array
-    }
-
-    fn slice(&mut self, journey: &mut Journey) -> bool {
-        let used = journey.now.used();
-        let available = if used == 0 {
-            !0
-        } else {
-            self.shardings.atoms().grid(used).map_or(0, |grid| grid.set & !used)
-        };
-        let is_sliced = journey.gain_from(available) != 0;
-        if is_sliced {
-            journey.array = self.derive(Role::Slice, journey.array, self.tile(journey));
-        }
-        is_sliced
-    }
-
-    /// Applies when only the owners of the tiles change, once any extra cuts are made locally.
-    fn permute(&mut self, journey: &mut Journey) -> bool {
-        let atoms = self.shardings.atoms();
-        let counts = |split: &Split| {
-            (0..journey.whole.rank()).map(|dim| atoms.count(split.dim(dim))).collect::<Dims>()
-        };
-        let (now, goal) = (counts(&journey.now), counts(journey.goal));
-        if !izip!(&now, &goal).all(|(now, goal)| goal % now == 0) {
-            return false;
-        }
-        let Some(pairs) =
-            self.routes.between(atoms, &journey.now, journey.goal, journey.whole.rank())
-        else {
-            return false;
-        };
-        let channel = journey.now.used() | journey.goal.used();
-        journey.now = journey.goal.clone();
-        if now != goal {
-            journey.array = self.derive(Role::Slice, journey.array, self.tile(journey));
-        }
-        journey.array = self.send(journey.array, self.tile(journey), pairs, channel, REORDERED);
-        true
-    }
-
-    /// An all-to-all moves the minor atoms of one dimension to another that is waiting for them.
-    fn exchange(&mut self, journey: &mut Journey) -> bool {
-        let dims = 0..journey.whole.rank();
-        let found = iproduct!(dims.clone(), dims).find_map(|(from, to)| {
-            let (surplus, missing) = (journey.surplus(from), journey.missing(to)?);
-            let mut tails = (0..surplus.len()).map(|kept| surplus.skip(kept));
-            let moved = tails.find(|tail| missing.take(tail.len()).set() == tail.set())?;
-            Some((from, to, missing.take(moved.len())))
+        let journey = self.journeys.entry(([from, goal], whole.rank())).or_insert_with(|| {
+            let [from, goal] = [from, goal].map(|split| &self.splits[split]);
+            let legs = legs(self.shardings.atoms(), whole.rank(), from, goal).into_iter();
+            legs.map(|(means, split)| (means, self.splits.id(&split))).collect()
         });
-        let Some((from, to, axes)) = found else { return false };
-        journey.lose(from, axes.len());
-        journey.gain(to, axes);
-        self.step(journey, CollectiveKind::AllToAll, axes.set(), MOVED);
-        true
+        for (means, split) in Rc::clone(journey).iter() {
+            let tile = self.splits.tile(whole, *split);
+            array = match *means {
+                Means::Slice => self.derive(Role::Slice, array, tile),
+                Means::Collective(kind, atoms) => self.collective(array, tile, kind, atoms),
+                Means::Permute(ref pairs, atoms) => {
+                    self.send(array, tile, pairs.clone(), atoms, REORDERED)
+                }
+                Means::Replication(atoms) => {
+                    let user = self.op.map_or("a result".into(), |op| self.module.describe(op));
+                    self.warn(format!(
+                        "{whole} is replicated on its way from one sharding to another, for {user}"
+                    ));
+                    self.collective(array, tile, CollectiveKind::AllGather, atoms)
+                }
+            };
+        }
+        array
     }
 
-    /// Gathers atoms that the goal has no use for, or failing that one dimension's whole surplus.
-    fn gather(&mut self, journey: &mut Journey) {
-        let (wanted, dims) = (journey.goal.used(), 0..journey.whole.rank());
-        let unwanted = |dim: usize| {
-            let atoms = journey.surplus(dim).atoms();
-            atoms.fold(0, |minor, atom| if wanted >> atom & 1 == 0 { minor + 1 } else { 0 })
-        };
-        let mut losses: SmallVec<[(usize, u32); 4]> =
-            dims.clone().map(|dim| (dim, unwanted(dim))).filter(|loss| loss.1 > 0).collect();
-        if losses.is_empty() {
-            losses
-                .extend(dims.map(|dim| (dim, journey.surplus(dim).len())).find(|loss| loss.1 > 0));
-        }
-        if losses.is_empty() {
-            // What is left to gain belongs to another mesh.
-            losses.extend((0..journey.whole.rank()).map(|dim| (dim, journey.now.dim(dim).len())));
-        }
-        let was_needed = losses
-            .iter()
-            .any(|&(dim, count)| count > 0 && journey.surplus(dim).set() & wanted != 0);
-        let lost =
-            losses.into_iter().fold(0, |lost, (dim, count)| lost | journey.lose(dim, count).set());
-        self.step(journey, CollectiveKind::AllGather, lost, GATHERED);
-        if was_needed && journey.now.is_whole() {
-            let user = self.op.map_or_else(|| "a result".to_owned(), |op| self.module.describe(op));
-            self.warn(format!(
-                "{} is replicated on its way from one sharding to another, for {user}",
-                journey.whole
-            ));
-        }
-    }
-
-    fn tile(&self, journey: &Journey) -> TensorType {
-        journey
-            .whole
-            .with_dims(&self.shardings.atoms().tile_dims(&journey.whole.dims, &journey.now))
-    }
-
-    /// Adds the collective that has brought the journey to where it now is.
-    fn step(
+    fn collective(
         &mut self,
-        journey: &mut Journey,
+        array: ArrayId,
+        tile: TensorType,
         kind: CollectiveKind,
         atoms: AtomSet,
-        reason: &'static str,
-    ) {
-        if atoms != 0 {
-            let (groups, route) =
-                self.routes.along(self.shardings.atoms(), atoms, self.module, self.hardware);
-            let bytes = Bytes(self.graph.arrays[journey.array].unpadded_bytes());
-            let movement =
-                Movement::new(Transfer::Collective { kind, bytes, groups }, route, Some(reason));
-            journey.array =
-                self.derive(Role::Transfer(movement), journey.array, self.tile(journey));
-        }
+    ) -> ArrayId {
+        let reason = match kind {
+            CollectiveKind::AllGather => GATHERED,
+            CollectiveKind::AllToAll => MOVED,
+            _ => PARTIAL,
+        };
+        let (groups, route) =
+            self.routes.along(self.shardings.atoms(), atoms, self.module, self.hardware);
+        let bytes = Bytes(self.graph.arrays[array].unpadded_bytes());
+        let transfer = Transfer::Collective { kind, bytes, groups };
+        self.derive(Role::Transfer(Movement::new(transfer, route, Some(reason))), array, tile)
     }
 
     fn send(
@@ -218,24 +97,14 @@ impl Partitioner<'_> {
         self.derive(Role::Transfer(movement), array, ty)
     }
 
-    /// Where an op shifts or slides along a dimension that is cut, has its first operand's edges
-    /// sent to the next device, and makes them an input of the op.
+    /// Has the edges of an op's first operand sent to the next device, and makes them its inputs.
     pub(super) fn exchange_edges(&mut self, id: OpId, choice: &Choice, inputs: &mut Arrays) {
         let (op, atoms) = (&self.module[id], self.shardings.atoms());
-        for link in choice.rule.links.iter().take_while(|link| link.tensor == 0) {
-            let (axes, dim) = (choice.factors[link.factor as usize], link.dim as usize);
-            if axes.is_empty()
-                || choice.rule.factors[link.factor as usize].kind != FactorKind::Permutation
-            {
-                continue;
-            }
+        for &Edge { dim, axes, size } in &choice.edges {
             let mut edge = self.graph.arrays[inputs[0]].ty.clone();
             let tiles = atoms.count(axes);
-            let result_tile = choice.rule.factors[link.factor as usize].size.div_ceil(tiles);
-            let result_tile = self.module[op.results[0]]
-                .dims
-                .get(dim)
-                .map_or(result_tile, |extent| extent.div_ceil(tiles));
+            let result_tile =
+                self.module[op.results[0]].dims.get(dim).unwrap_or(&size).div_ceil(tiles);
             edge.dims[dim] =
                 edge_width(&op.kind, dim, edge.dims[dim], result_tile, tiles).min(edge.dims[dim]);
             if edge.element_count() > 0 {

@@ -164,6 +164,11 @@ impl Atoms {
         axes.take(axes.atoms().take_while(divides).count() as u32)
     }
 
+    /// Into how many tiles each dimension is cut, as far as the last that is.
+    pub fn counts(&self, split: &Split) -> Dims {
+        split.dims.iter().map(|&axes| self.count(axes)).collect()
+    }
+
     pub fn tile_dims(&self, global: &[usize], split: &Split) -> Dims {
         let mut dims = Dims::from_slice(global);
         for (extent, &axes) in dims.iter_mut().zip(&split.dims).filter(|dim| !dim.1.is_empty()) {
@@ -255,6 +260,22 @@ impl Grid {
             .map(|atom| self.parts[usize::from(atom) - first].1)
             .coalesce(merge)
             .collect()
+    }
+
+    /// Each position's index along `axes` taken together.
+    pub fn indices(&self, axes: Axes) -> Vec<usize> {
+        let size = |atom: u8| self.parts[usize::from(atom - self.parts[0].0)].1.size as usize;
+        let mut indices = vec![0];
+        for &(atom, part) in self.parts.iter().rev() {
+            let mut minor = axes.atoms().skip_while(|&it| it != atom);
+            let stride = minor.next().map_or(0, |_| minor.map(size).product());
+            let inner = indices.len();
+            for step in 1..part.size as usize {
+                indices.extend_from_within(..inner);
+                indices[step * inner..].iter_mut().for_each(|index| *index += step * stride);
+            }
+        }
+        indices
     }
 
     /// The atoms of `set` in the mesh's order.

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 use tpusim_ir::{ManualComputation, Module, OpId, OpKind, Port, RegionId, Rule, Sharding, Value};
 
-use super::solver::{Dimension, Slot, Tie, TieKind};
-use super::{Shardings, Split};
+use super::Shardings;
+use super::solver::{Dimension, Tie, TieKind};
 use crate::Target;
 use crate::flow::Flow;
 
@@ -18,8 +18,8 @@ pub(crate) fn propagate(module: &Module, flow: &Flow, target: &Target) -> Shardi
     let stated =
         |ports: &[Port]| ports.iter().map(|port| port.sharding.as_ref().map(closed)).collect();
     let (parameters, results) = (stated(&module.parameters), stated(&module.results));
-    let result_splits = vec![Split::default(); module.results.len()];
-    let shardings = Shardings { parameters, results, result_splits, ..Shardings::default() };
+    let result_slots = vec![None; module.results.len()];
+    let shardings = Shardings { parameters, results, result_slots, ..Shardings::default() };
     if module.partition_count == 1 || module.is_optimized {
         return shardings;
     }
@@ -27,12 +27,12 @@ pub(crate) fn propagate(module: &Module, flow: &Flow, target: &Target) -> Shardi
         module,
         flow,
         shardings,
-        ties: Vec::with_capacity(module.ops.len()),
+        ties: Vec::new(),
         groups: FxHashMap::default(),
         group_slots: FxHashMap::default(),
         requests: Vec::new(),
         postponed: Vec::new(),
-        imported: FxHashMap::default(),
+        fixed: FxHashMap::default(),
     };
     builder.run(target);
     builder.shardings
@@ -60,8 +60,8 @@ struct Ties<'a> {
     requests: Vec<(Value, &'a Sharding)>,
     /// Dimensions that wait for their priority's turn: the priority, the slot and the index.
     postponed: Vec<(u32, u32, usize, Dimension)>,
-    /// What each of the module's shardings makes of a slot.
-    imported: FxHashMap<*const Sharding, (Slot, Vec<Dimension>)>,
+    /// The slot of each sharding that nothing can change.
+    fixed: FxHashMap<*const Sharding, u32>,
 }
 
 impl<'a> Ties<'a> {
@@ -74,15 +74,20 @@ impl<'a> Ties<'a> {
         }
         let mut parameters = Vec::with_capacity(main.parameters.len());
         for (index, (port, &value)) in izip!(&module.parameters, &main.parameters).enumerate() {
-            let slot = self.define(value);
-            self.annotate_port(slot, port, is_free(target.free_parameters, index));
+            let slot = self.fixed_slot(value, port.sharding.as_ref()).unwrap_or_else(|| {
+                let slot = self.define_own(value);
+                self.annotate_port(slot, port, is_free(target.free_parameters, index))
+            });
+            self.shardings.slots[value] = Some(slot);
             parameters.push(slot);
         }
         self.region(module.main);
         let mut results = Vec::with_capacity(main.results.len());
         for (index, (port, &value)) in izip!(&module.results, &main.results).enumerate() {
-            let slot = self.new_slot(value);
-            self.annotate_port(slot, port, is_free(target.free_results, index));
+            let slot = self.fixed_slot(value, port.sharding.as_ref()).unwrap_or_else(|| {
+                let slot = self.new_slot(value);
+                self.annotate_port(slot, port, is_free(target.free_results, index))
+            });
             self.edge(TieKind::Result, &[value], slot);
             results.push(slot);
         }
@@ -90,8 +95,7 @@ impl<'a> Ties<'a> {
         self.solve();
         self.shardings.parameters = self.settle(&module.parameters, &main.parameters, &parameters);
         self.shardings.results = self.settle(&module.results, &main.results, &results);
-        self.shardings.result_splits =
-            results.iter().map(|&slot| self.shardings.split(slot)).collect();
+        self.shardings.result_slots = results.into_iter().map(Some).collect();
     }
 
     fn solve(&mut self) {
@@ -145,10 +149,12 @@ impl<'a> Ties<'a> {
     fn op(&mut self, id: OpId) {
         let op = &self.module[id];
         for &result in &op.results {
-            let slot = self.define(result);
             if let OpKind::ShardingConstraint(sharding) = &op.kind {
+                let slot = self.define_own(result);
                 self.annotate(slot, sharding, 0);
                 self.requests.push((self.flow.source(op.operands[0]), sharding));
+            } else {
+                self.define(result);
             }
         }
         let is_array = |&value: &Value| self.module[value].rank() > 0;
@@ -204,7 +210,7 @@ impl<'a> Ties<'a> {
         let (op, body) = (&self.module[id], &self.module[self.module[id].regions[0]]);
         for (index, sharding) in manual.in_shardings.iter().enumerate() {
             let (outer, inner) =
-                (self.new_slot(op.operands[index]), self.define(body.parameters[index]));
+                (self.new_slot(op.operands[index]), self.define_own(body.parameters[index]));
             self.shardings.boundaries.insert((id, index), outer);
             self.requests.push((self.flow.source(op.operands[index]), sharding));
             self.edge(TieKind::PassThrough, &[op.operands[index]], outer);
@@ -213,7 +219,7 @@ impl<'a> Ties<'a> {
         self.region(op.regions[0]);
         for (index, sharding) in manual.out_shardings.iter().enumerate() {
             let (outer, inner) =
-                (self.define(op.results[index]), self.new_slot(body.results[index]));
+                (self.define_own(op.results[index]), self.new_slot(body.results[index]));
             self.shardings.boundaries.insert((id, op.operands.len() + index), inner);
             self.edge(TieKind::PassThrough, &[body.results[index]], inner);
             self.mirror(outer, inner, sharding, manual);

@@ -30,6 +30,13 @@ impl Ties<'_> {
     }
 
     pub(super) fn define(&mut self, value: Value) -> u32 {
+        let fixed = self.fixed_slot(value, self.module.shardings[value].as_ref());
+        let slot = fixed.unwrap_or_else(|| self.define_own(value));
+        *self.shardings.slots[value].insert(slot)
+    }
+
+    /// With a slot that the caller may annotate again.
+    pub(super) fn define_own(&mut self, value: Value) -> u32 {
         let mut slot = self.new_slot(value);
         if let Some(&group) = self.groups.get(&value) {
             let first = *self.group_slots.entry(group).or_insert(slot);
@@ -39,36 +46,38 @@ impl Ties<'_> {
         }
         self.shardings.slots[value] = Some(slot);
         if let Some(sharding) = &self.module.shardings[value] {
-            self.annotate_shared(slot, sharding);
+            self.annotate(slot, sharding, 0);
         }
         slot
     }
 
-    /// Values often share one sharding, whose atoms are then looked up once.
-    fn annotate_shared(&mut self, id: u32, sharding: &Arc<Sharding>) {
-        let Solver { slots, dims, .. } = &mut self.shardings.solver;
-        let own = slots[id as usize].dims.clone();
-        if let Some((like, known)) = self.imported.get(&Arc::as_ptr(sharding))
-            && known.len() == own.len()
-        {
-            dims[own.clone()].copy_from_slice(known);
-            slots[id as usize] = Slot { dims: own, ..*like };
-            return;
+    /// A sharding that is closed for good needs only one slot, however many values have it.
+    pub(super) fn fixed_slot(
+        &mut self,
+        value: Value,
+        sharding: Option<&Arc<Sharding>>,
+    ) -> Option<u32> {
+        let sharding = sharding.filter(|it| it.dims.len() == self.module[value].rank())?;
+        if self.groups.contains_key(&value) {
+            return None;
         }
-        self.annotate(id, sharding, 0);
-        if self.postponed.is_empty() {
-            let Solver { slots, dims, .. } = &self.shardings.solver;
-            let like = Slot { dims: 0..0, ..slots[id as usize] };
-            self.imported.insert(Arc::as_ptr(sharding), (like, dims[own].into()));
-        }
+        self.fixed.get(&Arc::as_ptr(sharding)).copied().or_else(|| {
+            sharding.dims.iter().all(|dim| !dim.open && dim.priority.is_none()).then(|| {
+                let slot = self.new_slot(value);
+                self.annotate(slot, sharding, 0);
+                self.fixed.insert(Arc::as_ptr(sharding), slot);
+                slot
+            })
+        })
     }
 
-    pub(super) fn annotate_port(&mut self, slot: u32, port: &Port, is_free: bool) {
+    pub(super) fn annotate_port(&mut self, slot: u32, port: &Port, is_free: bool) -> u32 {
         match &port.sharding {
-            Some(sharding) => self.annotate_shared(slot, sharding),
+            Some(sharding) => self.annotate(slot, sharding, 0),
             None if is_free => {}
             None => self.clear(slot),
         }
+        slot
     }
 
     /// Makes the slot replicated for good.
