@@ -3,23 +3,21 @@
 //! Routing depends on who talks to whom and not on how much, so each pattern is routed once and
 //! kept until a link changes; a transfer of any size then costs a few multiplications.
 
+mod cache;
 mod cost;
 mod layout;
 mod pattern;
 mod split;
 mod streams;
 
-use std::collections::hash_map::Entry;
-use std::hash::Hash;
-
 use bevy_ecs::prelude::{In, ResMut};
-use rustc_hash::FxHashMap;
 use tpusim_core::{
-    CHANNELS, CollectiveKind, Coords, Demand, Groups, Pairs, Placement, Posted, RunError, Shape,
-    SimTime, Traffic, Transfer,
+    CHANNELS, CollectiveKind, Coords, Demand, DeviceId, Groups, Pairs, Placement, Posted, RunError,
+    Shape, SimTime, Traffic, Transfer,
 };
 
-use self::layout::{Position, device_at};
+use self::cache::Cache;
+use self::layout::{Leaders, Position, device_at};
 use self::pattern::{Pattern, Rings, Site};
 use self::streams::Chain;
 use crate::Topology;
@@ -32,14 +30,13 @@ use crate::network::{Damage, Network};
 pub(crate) struct Patterns {
     /// Empty until a collective needs it.
     positions: Vec<Position>,
-    rings: Cache<Groups, Rings>,
-    all_to_alls: Cache<Groups, Pattern>,
-    permutes: Cache<Pairs, Pattern>,
+    rings: Cache<Groups, Leaders, Rings>,
+    all_to_alls: Cache<Groups, Leaders, Pattern>,
+    /// The devices of each pair are packed into one number, which sorts quickly.
+    permutes: Cache<Pairs, Vec<u64>, Pattern>,
     /// By whether the data goes to the host.
-    host_transfers: Cache<bool, Pattern>,
+    host_transfers: Cache<bool, (bool, Placement), Pattern>,
 }
-
-type Cache<K, V> = FxHashMap<(K, Placement), V>;
 
 pub(crate) fn carry(
     In((transfer, placement)): In<Posted>,
@@ -55,9 +52,12 @@ pub(crate) fn carry(
     if patterns.positions.is_empty() {
         patterns.positions = layout::positions(hardware);
     }
-    let site = |groups: &Groups| {
-        let members = layout::members(hardware, groups, placement)?;
-        Ok(Site { topology, damage, positions: &patterns.positions, members, size: groups.size() })
+    let site = |members, groups: &Groups| Site {
+        topology,
+        damage,
+        positions: &patterns.positions,
+        members,
+        size: groups.size(),
     };
     Ok(match &transfer {
         Transfer::Collective { groups, .. } | Transfer::RaggedAllToAll { groups, .. }
@@ -66,13 +66,19 @@ pub(crate) fn carry(
             nothing()
         }
         Transfer::Collective { kind: CollectiveKind::AllToAll, groups, .. } => {
-            let route = || site(groups).map(|site| site.all_to_all(site.grids().as_ref()));
-            let pattern = cached(&mut patterns.all_to_alls, groups, placement, route)?;
+            let place = || Leaders::new(hardware, groups, placement);
+            let pattern = patterns.all_to_alls.get((groups, placement), place, |leaders| {
+                let site = site(leaders.members(), groups);
+                site.all_to_all(site.grids().as_ref())
+            })?;
             cost::all_to_all(chip, pattern, groups.size().into(), bytes, bytes).into_demand()
         }
         Transfer::Collective { kind, groups, .. } => {
-            let route = || site(groups).map(|site| site.rings(site.grids().as_ref()));
-            let rings = cached(&mut patterns.rings, groups, placement, route)?;
+            let place = || Leaders::new(hardware, groups, placement);
+            let rings = patterns.rings.get((groups, placement), place, |leaders| {
+                let site = site(leaders.members(), groups);
+                site.rings(site.grids().as_ref())
+            })?;
             cost::over_rings(chip, rings, *kind, groups.size().into(), bytes).into_demand()
         }
         Transfer::RaggedAllToAll { sends, groups } => {
@@ -81,18 +87,24 @@ pub(crate) fn carry(
                 let problem = format!("a ragged all-to-all among {size} devices has {sizes} sizes");
                 return Err(RunError::Invalid(problem));
             }
-            let pattern = site(groups)?.uneven(&|pair| sends[pair].0 as f64);
+            let members = layout::members(hardware, groups, placement)?;
+            let pattern = site(members, groups).uneven(&|pair| sends[pair].0 as f64);
             cost::all_to_all(chip, &pattern, size.into(), bytes, 1.0).into_demand()
         }
         Transfer::Permute { pairs, .. } => {
-            let route = || route_permute(topology, damage, pairs, placement);
-            let pattern = cached(&mut patterns.permutes, pairs, placement, route)?;
+            let place = || place_pairs(pairs, placement);
+            let pattern = patterns.permutes.get((pairs, placement), place, |pairs| {
+                let stream =
+                    |&pair: &u64| (DeviceId((pair >> 32) as u32), DeviceId(pair as u32), 1.0);
+                Pattern::of_streams(topology, damage, &mut pairs.iter().map(stream))
+            })?;
             cost::permute(chip, pattern, bytes).into_demand()
         }
         Transfer::ToHost(_) | Transfer::FromHost(_) => {
             let is_outward = matches!(transfer, Transfer::ToHost(_));
-            let route = || Ok(route_over_pcie(topology, damage, is_outward, placement));
-            let pattern = cached(&mut patterns.host_transfers, &is_outward, placement, route)?;
+            let place = || Ok((is_outward, placement.clone()));
+            let route = |_: &_| route_over_pcie(topology, damage, is_outward, placement);
+            let pattern = patterns.host_transfers.get((&is_outward, placement), place, route)?;
             cost::host_transfer(chip, pattern, bytes).into_demand()
         }
     })
@@ -110,33 +122,14 @@ fn nothing() -> Demand {
     Demand { latency: zero, streaming: zero, shares: [0.0; CHANNELS], traffic }
 }
 
-fn cached<'c, K: Clone + Eq + Hash, V>(
-    cache: &'c mut Cache<K, V>,
-    key: &K,
-    placement: &Placement,
-    make: impl FnOnce() -> Result<V, RunError>,
-) -> Result<&'c V, RunError> {
-    // A search tries placements without end, and each key holds one.
-    const LIMIT: usize = 256;
-    let key = (key.clone(), placement.clone());
-    if cache.len() >= LIMIT && !cache.contains_key(&key) {
-        cache.clear();
+fn place_pairs(pairs: &Pairs, placement: &Placement) -> Result<Vec<u64>, RunError> {
+    let mut placed = Vec::with_capacity(pairs.as_slice().len());
+    for &(from, to) in pairs.as_slice() {
+        let (from, to) = (device_at(placement, from)?, device_at(placement, to)?);
+        placed.push(u64::from(from.0) << 32 | u64::from(to.0));
     }
-    Ok(match cache.entry(key) {
-        Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(place) => place.insert(make()?),
-    })
-}
-
-fn route_permute(
-    topology: &Topology,
-    damage: &Damage,
-    pairs: &Pairs,
-    placement: &Placement,
-) -> Result<Pattern, RunError> {
-    let stream = |&(from, to)| Ok((device_at(placement, from)?, device_at(placement, to)?, 1.0));
-    let streams: Vec<_> = pairs.as_slice().iter().map(stream).collect::<Result<_, _>>()?;
-    Ok(Pattern::of_streams(topology, damage, &mut streams.into_iter()))
+    placed.sort_unstable();
+    Ok(placed)
 }
 
 fn route_over_pcie(

@@ -28,6 +28,7 @@ pub(super) struct Grids {
 }
 
 /// The device at `position` of a launch.
+#[inline]
 pub(super) fn device_at(placement: &Placement, position: u32) -> Result<DeviceId, RunError> {
     let devices = placement.devices();
     devices.get(position as usize).copied().ok_or_else(|| {
@@ -43,14 +44,45 @@ pub(super) fn members(
     placement: &Placement,
 ) -> Result<Vec<DeviceId>, RunError> {
     let mut is_taken = vec![false; hardware.device_count() as usize];
-    let member = |&position: &u32| {
+    let positions = groups.members();
+    let mut members = Vec::with_capacity(positions.len());
+    for &position in positions.iter() {
         let device = device_at(placement, position)?;
-        match std::mem::replace(&mut is_taken[device.0 as usize], true) {
-            true => Err(RunError::Invalid(format!("device {device} is in a collective twice"))),
-            false => Ok(device),
+        if std::mem::replace(&mut is_taken[device.0 as usize], true) {
+            return Err(RunError::Invalid(format!("device {device} is in a collective twice")));
         }
-    };
-    groups.members().iter().map(member).collect()
+        members.push(device);
+    }
+    Ok(members)
+}
+
+/// For each device, the lowest id in its group. That is the same however the groups were listed.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Leaders(Vec<u32>);
+
+impl Leaders {
+    const NONE: u32 = u32::MAX;
+
+    pub fn new(
+        hardware: &Hardware,
+        groups: &Groups,
+        placement: &Placement,
+    ) -> Result<Self, RunError> {
+        let mut leaders = vec![Self::NONE; hardware.device_count() as usize];
+        for group in members(hardware, groups, placement)?.chunks(groups.size() as usize) {
+            let lowest = group.iter().fold(Self::NONE, |lowest, device| lowest.min(device.0));
+            group.iter().for_each(|device| leaders[device.0 as usize] = lowest);
+        }
+        Ok(Self(leaders))
+    }
+
+    /// One group after another.
+    pub fn members(&self) -> Vec<DeviceId> {
+        let led = (0..).zip(&self.0).filter(|(_, leader)| **leader != Self::NONE);
+        let mut members: Vec<_> = led.map(|(device, _)| DeviceId(device)).collect();
+        members.sort_by_key(|device| self.0[device.0 as usize]);
+        members
+    }
 }
 
 /// The position of every device, by id.

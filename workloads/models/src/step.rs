@@ -208,11 +208,13 @@ impl<'a> Step<'a> {
         }
         let mesh = &out.rules.mesh;
         let stride = mesh.stride(mesh.axis(PIPELINE)) as u32;
-        let senders = (0..mesh.size() as u32).filter(|from| from / stride % stages + 1 < stages);
-        let pairs = senders.map(|from| (from, from + stride));
-        let pairs = pairs.map(|(a, b)| if is_backward { (b, a) } else { (a, b) }).collect();
+        let mut pairs = Vec::with_capacity(mesh.size());
+        for first in (0..mesh.size() as u32).step_by((stride * stages) as usize) {
+            let onward = (first..first + stride * (stages - 1)).map(|from| (from, from + stride));
+            pairs.extend(onward.map(|(a, b)| if is_backward { (b, a) } else { (a, b) }));
+        }
         out.locate(&[if is_backward { "backward" } else { "forward" }, "next stage"]);
-        out.on_each_device(OpKind::CollectivePermute(pairs), x)
+        out.on_each_device(OpKind::CollectivePermute(pairs.into()), x)
     }
 }
 

@@ -218,7 +218,9 @@ impl Partitioner<'_> {
                         crosses_slices: leaves_first_slice(from.abs_diff(to), self.hardware),
                         axes: None,
                     };
-                    let pairs = Pairs::new(pairs.iter().copied().filter(|(from, to)| from != to));
+                    let mut moving = pairs.to_vec();
+                    moving.retain(|(from, to)| from != to);
+                    let pairs = Pairs::new(moving);
                     Movement::new(Transfer::Permute { bytes: bytes(inputs), pairs }, route, None)
                 })
             }
