@@ -3,6 +3,7 @@
 
 mod fit;
 mod noise;
+mod row;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -13,8 +14,9 @@ use tpusim_core::{ChipSpec, suggest};
 use tpusim_reports::row;
 use tpusim_reports::text::{percent, table};
 
-use self::fit::{Constant, Fit, Row};
+use self::fit::{Constant, Fit};
 use self::noise::Family;
+use self::row::Row;
 use crate::problem::read_text;
 use crate::sweep::{error_quantiles, rows};
 use crate::{Description, Origin, Problems, Scenario};

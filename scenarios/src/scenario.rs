@@ -95,12 +95,25 @@ impl Scenario {
         }
     }
 
-    /// On the same slices with other figures.
-    pub(crate) fn run_on(
+    /// Some metrics on the same slices with other figures. A healthy step's time needs no start-up
+    /// and no record, which are half of a run's work.
+    pub(crate) fn measure_on(
         &self,
         hardware: &Hardware,
         machines: &mut Machines,
-    ) -> Result<Record, Problems> {
+        metrics: &[&str],
+    ) -> Result<Vec<Option<f64>>, Problems> {
+        if let (Workload::Training(training, _), ["step_seconds"], []) =
+            (&self.workload, metrics, &self.faults[..])
+        {
+            let (step, placement) = (training.compile(hardware), training.placement(hardware));
+            return Ok(vec![Some(step.seconds(machines.fresh(hardware), &placement)?)]);
+        }
+        let record = self.run_on(hardware, machines)?;
+        Ok(metrics.iter().map(|metric| record.metric(metric)).collect())
+    }
+
+    fn run_on(&self, hardware: &Hardware, machines: &mut Machines) -> Result<Record, Problems> {
         let machine = machines.fresh(hardware);
         let mut record = Record::new(hardware);
         for (origin, fault) in &self.faults {

@@ -4,19 +4,24 @@
 //! generation's own. So a generation with few rows learns from the others. Outliers count less
 //! (Huber's loss), and a prior keeps constants that the rows hardly depend on near their start.
 
+use std::collections::HashMap;
+
 use itertools::{Itertools, izip};
 use ndarray::{Array1, Array2, Axis};
 use tpusim_core::{ChipSpec, Generation};
 
-use super::noise::{Family, Noise};
+use super::noise::Noise;
+use super::row::Row;
+use crate::Problems;
 use crate::parallel::Workers;
-use crate::{Origin, Problems, Scenario};
 
 /// How far a generation's own factor is expected to be from 1, as a share of the constant's doubt.
 const OWN_DOUBT: f64 = 0.5;
 /// Of a constant's logarithm: the steps that find a slope, and the longest step taken. The second
 /// probe is for a cap, which has no slope until it binds.
 const PROBES: [f64; 2] = [0.05, 0.7];
+/// A row that does not change when a logarithm falls this far never depends on it.
+const PLUNGE: f64 = 3.0;
 const LONGEST_STEP: f64 = 0.5;
 /// The least share of the loss that is worth a step.
 const SETTLED: f64 = 0.001;
@@ -31,13 +36,6 @@ pub(super) struct Constant {
     pub most: f64,
     /// How far its logarithm is expected to be off.
     pub doubt: f64,
-}
-
-pub(super) struct Row {
-    pub scenario: Scenario,
-    pub measured: Vec<(String, f64)>,
-    pub origin: Origin,
-    pub family: Option<Family>,
 }
 
 /// A constant that one generation's rows depend on.
@@ -65,6 +63,8 @@ pub(super) struct Fit<'a> {
     row_of: Vec<usize>,
     residuals: Array1<f64>,
     slopes: Array2<f64>,
+    /// For each constant's name, whether each row depends on it.
+    dependents: HashMap<&'static str, Vec<bool>>,
 }
 
 impl<'a> Fit<'a> {
@@ -79,16 +79,19 @@ impl<'a> Fit<'a> {
         });
         let row_of =
             rows.iter().enumerate().flat_map(|(index, row)| vec![index; row.measured.len()]);
+        let row_of = row_of.collect_vec();
         let mut fit = Self {
             workers: Workers::new(),
             rows,
             fitted: fitted.filter(|it| it.start > 0.0).collect(),
             factors: Vec::new(),
-            row_of: row_of.collect(),
-            residuals: Array1::zeros(0),
+            residuals: Array1::zeros(row_of.len()),
+            row_of,
             slopes: Array2::zeros((0, 0)),
+            dependents: HashMap::new(),
         };
-        fit.residuals = fit.predict(&fit.values())?;
+        fit.residuals = fit.predict(&fit.values(), &|_| true)?;
+        fit.find_dependents();
         fit.find_slopes()?;
         let matters =
             |column: &usize| fit.slopes.column(*column).iter().any(|it| it.abs() > LEAST_SLOPE);
@@ -125,7 +128,7 @@ impl<'a> Fit<'a> {
             let moves = izip!(&next, &self.factors).map(|(a, b)| (a.log - b.log).abs());
             let longest = moves.fold(0.0, f64::max);
             let before = std::mem::replace(&mut self.factors, next);
-            let residuals = self.predict(&self.values())?;
+            let residuals = self.predict(&self.values(), &|_| true)?;
             if loss(&self.factors, &noise.deviations(&residuals)) < now {
                 self.residuals = residuals;
                 self.find_slopes()?;
@@ -181,16 +184,39 @@ impl<'a> Fit<'a> {
         groups.map(|members| (self.fitted[members[0]].constant.doubt, members)).collect()
     }
 
+    /// How the residuals of some rows change for each unit that some constants' logarithms fall.
+    fn probe(
+        &mut self,
+        members: &[usize],
+        step: f64,
+        is_run: &dyn Fn(usize) -> bool,
+    ) -> Result<Array1<f64>, Problems> {
+        let mut values = self.values();
+        members.iter().for_each(|&member| values[member] *= (-step).exp());
+        Ok((self.predict(&values, is_run)? - &self.residuals) / -step)
+    }
+
+    fn find_dependents(&mut self) {
+        for (_, members) in self.groups() {
+            // So slow a machine may never finish a run, and then any row may depend on it.
+            let slopes = self.probe(&members, PLUNGE, &|_| true);
+            let mut depends = vec![slopes.is_err(); self.rows.len()];
+            for (slope, &row) in izip!(slopes.unwrap_or_default(), &self.row_of) {
+                depends[row] |= slope != 0.0;
+            }
+            self.dependents.insert(self.fitted[members[0]].constant.name, depends);
+        }
+    }
+
     /// A row depends on one generation's constants, so one run finds a constant's slopes for all.
     fn find_slopes(&mut self) -> Result<(), Problems> {
-        let (rows, values) = (self.rows, self.values());
-        self.slopes = Array2::zeros((self.residuals.len(), values.len()));
+        let rows = self.rows;
+        self.slopes = Array2::zeros((self.residuals.len(), self.fitted.len()));
         for (_, members) in self.groups() {
+            let depends = self.dependents[self.fitted[members[0]].constant.name].clone();
             let mut slopes = Array1::zeros(0);
             for step in PROBES {
-                let mut probe = values.clone();
-                members.iter().for_each(|&member| probe[member] *= (-step).exp());
-                slopes = (self.predict(&probe)? - &self.residuals) / -step;
+                slopes = self.probe(&members, step, &|row| depends[row])?;
                 if slopes.iter().any(|slope| slope.abs() > LEAST_SLOPE) {
                     break;
                 }
@@ -206,27 +232,24 @@ impl<'a> Fit<'a> {
         Ok(())
     }
 
-    /// The logarithm of each prediction over its measurement.
-    fn predict(&mut self, values: &[f64]) -> Result<Array1<f64>, Problems> {
-        let results = self.workers.map(self.rows, |machines, row| {
-            let hardware = &row.scenario.hardware;
-            let mut chip = hardware.chip().clone();
-            let own =
-                izip!(&self.fitted, values).filter(|it| it.0.generation == hardware.generation());
-            for (Fitted { constant, .. }, value) in own {
-                chip.set(constant.name, &value.to_string()).map_err(Problems::new)?;
-            }
-            let hardware = hardware.clone().with_chip(chip).map_err(Problems::new)?;
-            let record = row.scenario.run_on(&hardware, machines)?;
-            let residual = |(metric, measured): &(String, f64)| {
-                let predicted = record.metric(metric).filter(|&predicted| predicted > 0.0);
-                let missing =
-                    || Problems::at(row.origin.clone(), format!("this row predicts no `{metric}`"));
-                Ok((predicted.ok_or_else(missing)? / measured).ln())
-            };
-            row.measured.iter().map(residual).collect::<Result<Vec<_>, Problems>>()
+    /// The logarithm of each prediction over its measurement. Rows that are not run keep theirs.
+    fn predict(
+        &mut self,
+        values: &[f64],
+        is_run: &dyn Fn(usize) -> bool,
+    ) -> Result<Array1<f64>, Problems> {
+        let run = (0..self.rows.len()).filter(|&row| is_run(row)).collect_vec();
+        let results = self.workers.map(&run, |machines, &row| {
+            let generation = self.rows[row].scenario.hardware.generation();
+            let own = izip!(&self.fitted, values).filter(|it| it.0.generation == generation);
+            self.rows[row].residuals(own.map(|(it, &value)| (it.constant.name, value)), machines)
         });
-        results.into_iter().flatten_ok().collect()
+        let mut residuals = self.residuals.clone();
+        let places = self.row_of.iter().positions(|&row| is_run(row));
+        for (at, residual) in izip!(places, results.into_iter().flatten_ok()) {
+            residuals[at] = residual?;
+        }
+        Ok(residuals)
     }
 
     /// The factors that minimise the linearised loss of some rows, and the deviations that they
