@@ -43,7 +43,12 @@ def one_estimate() -> Iterator[Row]:
 
 def search() -> Iterator[Row]:
     batches = f"search.global_batch={[2048 * times for times in range(1, 11)]}"
-    for model, more in [("llama3.1-70b", []), ("llama3.1-70b", [batches]), ("deepseek3-671b", [])]:
+    # The default search: every axis, on one slice.
+    pod = ["hardware.slice=v5p-8192", "training.global_batch=4096"]
+    pod += [f"search.{key}=" for key in ["generation", "axes", "max_chips"]]
+    searches = [("llama3.1-70b", more) for more in [[], [batches], pod]]
+    searches += [(model, []) for model in ["mixtral-8x7b", "gemma3-27b", "deepseek3-671b"]]
+    for model, more in searches:
         keys = ["search.exhaustive=true", "search.deadline=", f"model.name={model}", *more]
         seconds, printed = cpu_seconds(command("plan", "plan-training.toml", *keys))
         count = json.loads(printed)["evaluated"]

@@ -88,6 +88,29 @@ fn a_collective_delays_the_compute_beside_it_unless_it_is_permutes_or_the_device
     assert_near(beyond(vec![start, wait, compute]), seconds(&mut machine("v4-128"), gather), 1e-6);
 }
 
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    /// Orders of axes put different groups on the same devices, and the same on different ones.
+    #[test]
+    fn a_transfer_takes_as_long_whatever_was_routed_before(
+        orders in prop::collection::vec(Just(vec![1u32, 4, 16]).prop_shuffle(), 2..6),
+    ) {
+        let mut used = machine("v5p:4x4x4");
+        let shift = Transfer::Permute { bytes: Bytes(MIB), pairs: Pairs::new((4..64).map(|to| (to - 4, to))) };
+        let transfers = [AllGather, AllToAll].map(|kind| collective(kind, MIB, &[8, 2, 4], &[1, 2]));
+        for order in orders {
+            let placement = Placement::strided(order.into_iter().map(|stride| (4, stride)));
+            for transfer in transfers.iter().chain([&shift]) {
+                let plan = Plan { steps: Step::blocking(Tag(0), transfer.clone()).into() };
+                let [old, new] = [&mut used, &mut machine("v5p:4x4x4")]
+                    .map(|machine| machine.run(&plan, &placement, &[]).unwrap());
+                prop_assert_eq!((old.total, old.traffic), (new.total, new.traffic));
+            }
+        }
+    }
+}
+
 #[test]
 fn only_shards_cross_between_slices() {
     let hardware = "v5p-128".parse::<Hardware>().unwrap().with_slices(2).unwrap();

@@ -290,3 +290,25 @@ impl Grid {
         Sharding { unreduced, ..Sharding::new(self.mesh.clone(), dims.collect()) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_grids_indices_are_its_meshs(
+            sizes in prop::array::uniform3(1..7usize),
+            order in prop::sample::subsequence(vec![0, 1, 2], 1..=3).prop_shuffle(),
+        ) {
+            let mesh = Arc::new(Mesh::new(&[("x", sizes[0]), ("y", sizes[1]), ("z", sizes[2])]));
+            let along = order.into_iter().map(|axis| mesh.axis(axis)).collect_vec();
+            let mut atoms = Atoms::default();
+            let axes = atoms.import(&mesh, &along);
+            let expected = (0..mesh.size()).map(|position| mesh.index_along(&along, position));
+            prop_assert_eq!(atoms.grid(axes.set()).unwrap().indices(axes), expected.collect_vec());
+        }
+    }
+}
