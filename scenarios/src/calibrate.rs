@@ -23,7 +23,9 @@ use crate::{Description, Origin, Problems, Scenario};
 
 /// Each fit takes dozens of runs of every row.
 const MAX_ROWS: usize = 10_000;
-const MAX_FOLDS: usize = 32;
+/// The parts in which models, or else rows, are left out.
+const MODEL_FOLDS: usize = 32;
+const ROW_FOLDS: usize = 10;
 
 macro_rules! constants {
     ($($name:ident $(.$unit:ident())? <= $most:literal within $doubt:literal),+ $(,)?) => {
@@ -112,8 +114,7 @@ pub fn calibrate(
         }
     }
     text += &table("<>>>", &lines);
-    text +=
-        "\nRows are left out a model at a time or, where there is one model or none, in turn.\n";
+    text += "\nRows are left out a model at a time or, where there is one model or none, a tenth at a time.\n";
     Ok(Calibration { toml, report: Description { text, json } })
 }
 
@@ -166,7 +167,9 @@ fn read_rows(path: &Path, assignments: &[String]) -> Result<Vec<Row>, Problems> 
             if trial.measured.iter().any(|it| it.1 <= 0.0) {
                 return Err(Problems::at(settings.origin, "a measurement must be above 0"));
             }
+            let source = trial.labels.into_iter().find(|it| it.0.eq_ignore_ascii_case("source"));
             Ok(Row {
+                source: source.map(|it| it.1.to_lowercase()).unwrap_or_default(),
                 scenario: Scenario::read(&settings)?,
                 measured: trial.measured,
                 origin: settings.origin,
@@ -191,19 +194,26 @@ fn read_rows(path: &Path, assignments: &[String]) -> Result<Vec<Row>, Problems> 
 /// wanted for that model, so its own error is to be fitted too.
 fn group_and_fold(rows: &mut [Row]) -> Vec<usize> {
     let mut models = Vec::new();
-    let mut family = |scenario: &Scenario| {
+    let mut family = |Row { scenario, source, .. }: &Row| {
         let model = scenario.model()?;
         let number = models.iter().position(|known| known == model).unwrap_or_else(|| {
             models.push(model.clone());
             models.len() - 1
         });
         let generation = scenario.hardware.generation();
-        Some(Family { model: number, has_experts: model.has_experts(), generation })
+        Some(Family {
+            model: number,
+            has_experts: model.has_experts(),
+            generation,
+            source: source.clone(),
+        })
     };
-    rows.iter_mut().for_each(|row| row.family = family(&row.scenario));
+    rows.iter_mut().for_each(|row| row.family = family(row));
     if models.len() == 1 {
         rows.iter_mut().for_each(|row| row.family = None);
     }
-    let folds = rows.iter().enumerate().map(|(index, row)| row.family.map_or(index, |it| it.model));
-    folds.map(|fold| fold % MAX_FOLDS).collect()
+    let fold = |(index, row): (usize, &Row)| {
+        row.family.as_ref().map_or(index % ROW_FOLDS, |it| it.model % MODEL_FOLDS)
+    };
+    rows.iter().enumerate().map(fold).collect()
 }

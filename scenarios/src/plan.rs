@@ -118,10 +118,10 @@ impl Planner {
         machines: &mut Machines,
     ) -> Result<Score, Problems> {
         let hardware = &*candidate.hardware;
-        let machine = machines.fresh(hardware);
+        let (machine, steps) = machines.fresh_with_steps(hardware);
         match &candidate.work {
             Work::Training(training) => {
-                let step = training.compile(hardware);
+                let step = training.compile(hardware, steps);
                 let step_seconds = step.seconds(machine, placement.expect("training is placed"))?;
                 let goodput = self
                     .reliability

@@ -199,7 +199,7 @@ fn detour_step_seconds(
     let mut chip = hardware.chip().clone();
     chip.link_bandwidth.0 *= 15.0 / 16.0;
     let slowed = hardware.clone().with_chip(chip).map_err(Problems::new)?;
-    training.compile(&slowed).seconds(machines.fresh(&slowed), &training.placement(&slowed))
+    training.step_seconds(&slowed, machines)
 }
 
 fn goodput_chart(job: &Job) -> Chart {

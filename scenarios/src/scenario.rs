@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use tpusim_core::{Fault, Hardware, Machine, Placement};
-use tpusim_models::Model;
+use tpusim_models::{Model, Steps};
 use tpusim_reports::Record;
 
 use crate::benchmark::Benchmark;
@@ -106,15 +106,14 @@ impl Scenario {
         if let (Workload::Training(training, _), ["step_seconds"], []) =
             (&self.workload, metrics, &self.faults[..])
         {
-            let (step, placement) = (training.compile(hardware), training.placement(hardware));
-            return Ok(vec![Some(step.seconds(machines.fresh(hardware), &placement)?)]);
+            return Ok(vec![Some(training.step_seconds(hardware, machines)?)]);
         }
         let record = self.run_on(hardware, machines)?;
         Ok(metrics.iter().map(|metric| record.metric(metric)).collect())
     }
 
     fn run_on(&self, hardware: &Hardware, machines: &mut Machines) -> Result<Record, Problems> {
-        let machine = machines.fresh(hardware);
+        let (machine, steps) = machines.fresh_with_steps(hardware);
         let mut record = Record::new(hardware);
         for (origin, fault) in &self.faults {
             machine.inject(*fault).map_err(|error| Problems::at(origin.clone(), error))?;
@@ -122,7 +121,7 @@ impl Scenario {
         }
         match &self.workload {
             Workload::Training(training, reliability) => {
-                training.run(machine, &mut record)?;
+                training.run(machine, steps, &mut record)?;
                 if let Some(reliability) = reliability {
                     reliability.run(training, hardware, machines, &mut record)?;
                 }
@@ -151,9 +150,13 @@ pub(crate) fn read_workload(reader: &mut Reader, hardware: Option<&Hardware>) ->
     None
 }
 
-/// The machines of the latest scenarios, which the next ones are likely to need again.
+/// The machines and programs of the latest scenarios, which the next ones are likely to need again.
 #[derive(Default)]
-pub struct Machines(Vec<Machine>, HashSet<Placement>);
+pub struct Machines {
+    machines: Vec<Machine>,
+    placements: HashSet<Placement>,
+    steps: Steps,
+}
 
 impl Machines {
     const KEPT: usize = 8;
@@ -161,24 +164,29 @@ impl Machines {
 
     /// An equal placement that these machines may have seen, which their caches then know at once.
     pub(crate) fn shared(&mut self, placement: Placement) -> Placement {
-        if let Some(known) = self.1.get(&placement) {
+        if let Some(known) = self.placements.get(&placement) {
             return known.clone();
         }
-        if self.1.len() >= Self::PLACEMENTS_KEPT {
-            self.1.clear();
+        if self.placements.len() >= Self::PLACEMENTS_KEPT {
+            self.placements.clear();
         }
-        self.1.insert(placement.clone());
+        self.placements.insert(placement.clone());
         placement
     }
 
     /// A healthy machine at time zero.
     pub fn fresh(&mut self, hardware: &Hardware) -> &mut Machine {
-        let mut machine = match self.0.iter().position(|known| known.hardware() == hardware) {
-            Some(index) => self.0.remove(index),
+        self.fresh_with_steps(hardware).0
+    }
+
+    pub(crate) fn fresh_with_steps(&mut self, hardware: &Hardware) -> (&mut Machine, &mut Steps) {
+        let mut machine = match self.machines.iter().position(|known| known.hardware() == hardware)
+        {
+            Some(index) => self.machines.remove(index),
             None => tpusim_interconnect::machine(hardware),
         };
         machine.reset();
-        self.0.truncate(Self::KEPT - 1);
-        self.0.insert_mut(0, machine)
+        self.machines.truncate(Self::KEPT - 1);
+        (self.machines.insert_mut(0, machine), &mut self.steps)
     }
 }

@@ -7,13 +7,13 @@ mod report;
 use tpusim_compiler::Compiled;
 use tpusim_core::{Hardware, Machine, Placement};
 use tpusim_ir::Module;
-use tpusim_models::{Model, Parallelism, Recipe};
+use tpusim_models::{Model, Parallelism, Recipe, Steps};
 use tpusim_runtime::hosts::HostSettings;
 
 pub(crate) use self::read::REMATS;
-use crate::Problems;
 use crate::compile::compile_model;
 use crate::placement::place;
+use crate::{Machines, Problems};
 
 #[derive(Clone)]
 pub(crate) struct Training {
@@ -31,8 +31,8 @@ pub(crate) struct Training {
 }
 
 /// A step that is ready to launch.
-pub(crate) struct Step {
-    pub module: Module,
+pub(crate) struct Step<'a> {
+    pub module: &'a Module,
     pub compiled: Compiled,
 }
 
@@ -54,11 +54,20 @@ impl Training {
         recipe
     }
 
-    pub fn compile(&self, hardware: &Hardware) -> Step {
-        let recipe = self.recipe_on(hardware);
-        let module = self.model.training_step(&recipe);
-        let compiled = compile_model(&module, hardware, hardware.chip().training_matmul_efficiency);
+    pub fn compile<'a>(&self, hardware: &Hardware, steps: &'a mut Steps) -> Step<'a> {
+        let module = steps.get(&self.model, &self.recipe_on(hardware));
+        let compiled = compile_model(module, hardware, hardware.chip().training_matmul_efficiency);
         Step { module, compiled }
+    }
+
+    /// The time of a step on a healthy machine.
+    pub fn step_seconds(
+        &self,
+        hardware: &Hardware,
+        machines: &mut Machines,
+    ) -> Result<f64, Problems> {
+        let (machine, steps) = machines.fresh_with_steps(hardware);
+        self.compile(hardware, steps).seconds(machine, &self.placement(hardware))
     }
 
     pub fn placement(&self, hardware: &Hardware) -> Placement {
@@ -94,7 +103,7 @@ impl Training {
     }
 }
 
-impl Step {
+impl Step<'_> {
     /// Whether it fits in HBM, and what it offloads in the hosts' memory.
     pub fn fits(&self, hardware: &Hardware) -> bool {
         let (memory, chip) = (&self.compiled.memory, hardware.chip());

@@ -117,7 +117,9 @@ impl<'a> Fit<'a> {
             row.measured.iter().map(move |(metric, _)| (index, metric.as_str()))
         });
         let used = measurements.enumerate().filter(|(_, (row, _))| is_used(*row));
-        let noise = Noise::new(used.map(|(at, (row, metric))| (at, self.rows[row].family, metric)));
+        let noise = Noise::new(
+            used.map(|(at, (row, metric))| (at, self.rows[row].family.as_ref(), metric)),
+        );
         let mut reach = LONGEST_STEP;
         for _ in 0..ROUNDS {
             let now = loss(&self.factors, &noise.deviations(&self.residuals));

@@ -1,6 +1,6 @@
 //! How far a measurement may be from a right prediction.
 //!
-//! The runs of one model on one generation share their software, and so part of their error. Many
+//! One source's runs of one model on one generation share their software, and so part of their error. Many
 //! of them say little more about the level than one does, but their differences are free of it.
 
 use itertools::Itertools;
@@ -14,12 +14,13 @@ const RERUN: f64 = 0.03;
 const SHARED: f64 = 0.04;
 const SHARED_WITH_EXPERTS: f64 = 0.12;
 
-/// One model on one generation.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// One source's runs of one model on one generation.
+#[derive(PartialEq, Eq, Hash)]
 pub(super) struct Family {
     pub model: usize,
     pub has_experts: bool,
     pub generation: Generation,
+    pub source: String,
 }
 
 pub(super) struct Noise {
@@ -31,7 +32,9 @@ pub(super) struct Noise {
 
 impl Noise {
     /// Of the measurements that count: each one's index, family and metric.
-    pub fn new<'a>(measurements: impl Iterator<Item = (usize, Option<Family>, &'a str)>) -> Self {
+    pub fn new<'a>(
+        measurements: impl Iterator<Item = (usize, Option<&'a Family>, &'a str)>,
+    ) -> Self {
         let keyed = measurements.map(|(index, family, metric)| (family.zip(Some(metric)), index));
         let mut groups = keyed.into_group_map();
         let alone = groups.remove(&None).unwrap_or_default();
@@ -61,12 +64,13 @@ mod tests {
 
     #[test]
     fn an_error_that_a_family_shares_counts_about_once() {
-        let loss = |family: Option<Family>, errors: Array1<f64>| {
+        let loss = |family: Option<&Family>, errors: Array1<f64>| {
             let deviations =
                 Noise::new((0..100).map(|index| (index, family, ""))).deviations(&errors);
             deviations.dot(&deviations)
         };
-        let family = Some(Family { model: 0, has_experts: false, generation: Generation::V5e });
+        let (generation, source) = (Generation::V5e, String::new());
+        let family = Some(&Family { model: 0, has_experts: false, generation, source });
         let shared = Array1::from_elem(100, SHARED);
         assert!((0.99..1.0).contains(&loss(family, shared.clone())));
         assert!(loss(None, shared) > 100.0);

@@ -9,6 +9,8 @@ pub(super) struct Row {
     pub scenario: Scenario,
     pub measured: Vec<(String, f64)>,
     pub origin: Origin,
+    /// Its `source` column, if it has one.
+    pub source: String,
     pub family: Option<Family>,
 }
 

@@ -2,7 +2,7 @@
 
 use tpusim_compiler::BufferKind;
 use tpusim_core::{Hardware, Machine};
-use tpusim_models::Holding;
+use tpusim_models::{Holding, Steps};
 use tpusim_reports::text::bytes;
 use tpusim_reports::{Op, Record};
 
@@ -21,11 +21,16 @@ const HOLDINGS: [(&str, Holding); 5] = [
 ];
 
 impl Training {
-    pub fn run(&self, machine: &mut Machine, record: &mut Record) -> Result<(), Problems> {
+    pub fn run(
+        &self,
+        machine: &mut Machine,
+        steps: &mut Steps,
+        record: &mut Record,
+    ) -> Result<(), Problems> {
         let hardware = machine.hardware().clone();
         let started = Started::new(&self.hosts, machine)?;
-        let (step, placement) = (self.compile(&hardware), self.placement(&hardware));
-        profile_program(&step.module, &step.compiled, &placement, machine, record)?;
+        let (step, placement) = (self.compile(&hardware, steps), self.placement(&hardware));
+        profile_program(step.module, &step.compiled, &placement, machine, record)?;
         let program = record.programs.last_mut().expect("it was just added");
         let waited = program.seconds * wait_for_slowest(&hardware);
         if waited > 0.0 {

@@ -116,7 +116,8 @@ fn calibration_recovers_a_constant_and_shows_in_the_record() {
 #[test]
 fn the_manuals_fit_gives_the_catalogues_constants_and_predicts_other_models() {
     let command = "calibrate $CRATE/measurements/training-dense.csv \
-        $CRATE/measurements/training-moe.csv --calibration $CRATE/measurements/unfitted.toml \
+        $CRATE/measurements/training-moe.csv $CRATE/measurements/training-reruns.csv \
+        --calibration $CRATE/measurements/unfitted.toml \
         --json --fit training_matmul_efficiency,row_kernel_efficiency,routing_efficiency,\
         attention_efficiency,collective_interference,offload_interference,slice_jitter";
     let fit = tpusim(command, &[]).json().remove(0);

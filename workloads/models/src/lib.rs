@@ -33,4 +33,4 @@ pub use iteration::{Batch, Engine};
 pub use model::Model;
 pub use parallelism::Parallelism;
 pub use recipe::{Attention, CHECKPOINT_NAMES, Keep, Recipe, Remat};
-pub use step::Holding;
+pub use step::{Holding, Steps};

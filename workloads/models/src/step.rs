@@ -1,11 +1,13 @@
 //! A training step: the forward loops, the backward loops, and Adam.
 
 mod head;
+mod reuse;
 mod scan;
 
 use itertools::Itertools;
 use tpusim_ir::{DType, Module, OpKind};
 
+pub use self::reuse::Steps;
 use self::scan::Scan;
 use crate::coarse::ADAM;
 use crate::emit::{Array, Emitter};

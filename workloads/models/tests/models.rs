@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tpusim_eval::{Executable, NoHost, Numerics, Options, Shard};
 use tpusim_ir::{DType, Module, OpKind};
-use tpusim_models::{Attention, Batch, Engine, Model, Parallelism, Recipe, Remat};
+use tpusim_models::{Attention, Batch, Engine, Model, Parallelism, Recipe, Remat, Steps};
 
 /// The model and the inputs of jax_gradients.py.
 fn evaluate(recipe: &Recipe) -> Vec<Vec<f32>> {
@@ -96,6 +96,23 @@ fn a_layers_own_embedding_leaves_the_rank_of_its_queries_alone() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_step_that_is_used_again_is_the_one_that_would_be_written(
+        index in 0..Model::catalogue().len(),
+        axes in any::<[bool; 6]>(),
+        powers in prop::collection::vec(prop::array::uniform6(1..4u32), 3),
+        loss_chunks in 1..3usize,
+    ) {
+        let (model, mut steps) = (&Model::catalogue()[index].1, Steps::default());
+        for powers in powers {
+            let sizes = std::array::from_fn(|axis| 1 << (powers[axis] * u32::from(axes[axis])));
+            let mesh = Parallelism { pipeline: sizes[1].min(powers[0] as usize), ..Parallelism::from_sizes(sizes) };
+            let recipe = Recipe { mesh, loss_chunks, load_imbalance: 1.5, ..Recipe::new(512, 4096) };
+            let text = |module: &Module| format!("{module}{:?}", (&module.results, module.partition_count));
+            prop_assert!(text(steps.get(model, &recipe)) == text(&model.training_step(&recipe)), "{mesh}");
+        }
+    }
 
     #[test]
     fn every_model_makes_programs_that_verify(

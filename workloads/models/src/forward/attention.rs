@@ -29,8 +29,7 @@ pub(crate) enum Attending {
 impl Writer<'_> {
     pub(super) fn attention(&mut self, x: Tensor, layer: Layer) -> Tensor {
         let model = self.pass.model;
-        let kv_heads = if model.kv_rank > 0 { model.heads } else { layer.kv_heads };
-        self.tape.set_size('k', kv_heads.max(self.pass.head_shards.min(model.heads)));
+        self.tape.set_size('k', model.key_heads(layer).max(self.pass.head_shards.min(model.heads)));
         self.tape.set_size('d', layer.head_dim + model.rope_dim);
         self.tape.set_size('w', layer.head_dim);
         self.tape.set_size(
@@ -127,6 +126,11 @@ impl Writer<'_> {
 }
 
 impl Model {
+    /// Latent attention makes keys for every head.
+    pub(crate) fn key_heads(&self, layer: Layer) -> usize {
+        if self.kv_rank > 0 { self.heads } else { layer.kv_heads }
+    }
+
     /// The share of a layer's scores that lie in blocks which the mask does not wholly hide.
     pub(crate) fn masked_share(&self, layer: Layer, length: usize, block: usize) -> f64 {
         let block = block.min(length);
