@@ -96,7 +96,7 @@ impl Groups {
 }
 
 /// The numbers at the points of a grid whose axes have these sizes and strides, the fastest first.
-fn strided(axes: impl IntoIterator<Item = (u32, u32)>) -> Vec<u32> {
+pub fn strided(axes: impl IntoIterator<Item = (u32, u32)>) -> Vec<u32> {
     let mut numbers = vec![0];
     for (size, stride) in axes {
         let inner = numbers.len();

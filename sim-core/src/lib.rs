@@ -15,7 +15,7 @@ pub mod units;
 pub use catalogue::{ChipSpec, FigureError, Generation};
 pub use cost::Work;
 pub use fault::{Effect, Fault, FaultError, Onset, Part};
-pub use groups::{Groups, Pairs, Placement};
+pub use groups::{Groups, Pairs, Placement, strided};
 pub use hardware::{
     ChipId, Coords, Device, DeviceId, Hardware, HardwareError, HostId, MAX_CHIPS,
     MAX_DEVICES_PER_PROCESS, Processes, Shape, listed_slices,

@@ -1,7 +1,7 @@
 //! How far a measurement may be from a right prediction.
 //!
-//! One source's runs of one model on one generation share their software, and so part of their error. Many
-//! of them say little more about the level than one does, but their differences are free of it.
+//! One source's runs of one model on one generation share their software, and so part of their
+//! error. Many say little more about the level than one does, but their differences are free of it.
 
 use itertools::Itertools;
 use ndarray::Array1;

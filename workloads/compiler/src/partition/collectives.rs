@@ -119,7 +119,7 @@ pub(super) fn between(atoms: &Atoms, now: &Split, goal: &Split, rank: usize) -> 
             let indices = if count > 1 { grid.indices(split.dim(dim)) } else { continue };
             for (position, index) in indices.into_iter().enumerate() {
                 let tile = &mut tiles[grid.mesh.partition_at(position)];
-                *tile = *tile * count + index / (own / count);
+                *tile = *tile * count + index as usize / (own / count);
             }
         }
         Some(tiles)

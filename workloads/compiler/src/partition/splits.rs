@@ -2,9 +2,8 @@
 
 use std::ops::Index;
 
-use itertools::izip;
 use rustc_hash::FxHashMap;
-use tpusim_ir::{Dims, TensorType, Value};
+use tpusim_ir::{TensorType, Value};
 
 use crate::sharding::{Shardings, Split};
 
@@ -15,8 +14,7 @@ pub(super) const REPLICATED: SplitId = SplitId(0);
 
 pub(super) struct Splits<'a> {
     shardings: &'a Shardings,
-    /// Each with the tiles that it makes of each dimension.
-    all: Vec<(Split, Dims)>,
+    all: Vec<Split>,
     ids: FxHashMap<Split, SplitId>,
     of_slots: Vec<Option<SplitId>>,
 }
@@ -33,7 +31,7 @@ impl<'a> Splits<'a> {
         self.ids.get(split).copied().unwrap_or_else(|| {
             let id = SplitId(self.all.len() as u32);
             self.ids.insert(split.clone(), id);
-            self.all.push((split.clone(), self.shardings.atoms().counts(split)));
+            self.all.push(split.clone());
             id
         })
     }
@@ -53,11 +51,8 @@ impl<'a> Splits<'a> {
 
     /// One device's part of an array.
     pub fn tile(&self, whole: &TensorType, split: SplitId) -> TensorType {
-        let mut tile = whole.clone();
-        for (extent, &count) in izip!(&mut tile.dims, &self.all[split.0 as usize].1) {
-            *extent = if count == 1 { *extent } else { extent.div_ceil(count) };
-        }
-        tile
+        let dims = self.shardings.atoms().tile_dims(&whole.dims, &self[split]);
+        TensorType { dtype: whole.dtype, dims }
     }
 }
 
@@ -65,6 +60,6 @@ impl Index<SplitId> for Splits<'_> {
     type Output = Split;
 
     fn index(&self, split: SplitId) -> &Split {
-        &self.all[split.0 as usize].0
+        &self.all[split.0 as usize]
     }
 }

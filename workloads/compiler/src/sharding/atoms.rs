@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use smallvec::SmallVec;
+use tpusim_core::strided;
 use tpusim_ir::{AxisRef, DimensionSharding, Dims, Mesh, Sharding, primes};
 
 /// Bit `i` stands for atom `i`.
@@ -164,11 +165,6 @@ impl Atoms {
         axes.take(axes.atoms().take_while(divides).count() as u32)
     }
 
-    /// Into how many tiles each dimension is cut, as far as the last that is.
-    pub fn counts(&self, split: &Split) -> Dims {
-        split.dims.iter().map(|&axes| self.count(axes)).collect()
-    }
-
     pub fn tile_dims(&self, global: &[usize], split: &Split) -> Dims {
         let mut dims = Dims::from_slice(global);
         for (extent, &axes) in dims.iter_mut().zip(&split.dims).filter(|dim| !dim.1.is_empty()) {
@@ -263,19 +259,12 @@ impl Grid {
     }
 
     /// Each position's index along `axes` taken together.
-    pub fn indices(&self, axes: Axes) -> Vec<usize> {
-        let size = |atom: u8| self.parts[usize::from(atom - self.parts[0].0)].1.size as usize;
-        let mut indices = vec![0];
-        for &(atom, part) in self.parts.iter().rev() {
+    pub fn indices(&self, axes: Axes) -> Vec<u32> {
+        let size = |atom: u8| self.parts[usize::from(atom - self.parts[0].0)].1.size;
+        strided(self.parts.iter().rev().map(|&(atom, part)| {
             let mut minor = axes.atoms().skip_while(|&it| it != atom);
-            let stride = minor.next().map_or(0, |_| minor.map(size).product());
-            let inner = indices.len();
-            for step in 1..part.size as usize {
-                indices.extend_from_within(..inner);
-                indices[step * inner..].iter_mut().for_each(|index| *index += step * stride);
-            }
-        }
-        indices
+            (part.size, minor.next().map_or(0, |_| minor.map(size).product()))
+        }))
     }
 
     /// The atoms of `set` in the mesh's order.
@@ -298,6 +287,8 @@ mod tests {
     use super::*;
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
         #[test]
         fn a_grids_indices_are_its_meshs(
             sizes in prop::array::uniform3(1..7usize),
@@ -307,7 +298,7 @@ mod tests {
             let along = order.into_iter().map(|axis| mesh.axis(axis)).collect_vec();
             let mut atoms = Atoms::default();
             let axes = atoms.import(&mesh, &along);
-            let expected = (0..mesh.size()).map(|position| mesh.index_along(&along, position));
+            let expected = (0..mesh.size()).map(|position| mesh.index_along(&along, position) as u32);
             prop_assert_eq!(atoms.grid(axes.set()).unwrap().indices(axes), expected.collect_vec());
         }
     }

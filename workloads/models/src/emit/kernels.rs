@@ -10,8 +10,8 @@ use super::{Array, Emitter, Shape, custom_call, join};
 use crate::coarse::{Blocks, Work};
 use crate::tape::Axes;
 
-/// The kernels so far, by the numbers and the addresses of the constants that they are made from. Most come
-/// again in the backward pass or in another kind of layer, and the compiler then cuts them once.
+/// The kernels so far, by the numbers and the addresses of the constants that they are made from.
+/// Most come again in the backward pass or in another kind of layer, and are then cut only once.
 pub(super) type Kernels = FxHashMap<SmallVec<[usize; 48]>, Arc<Kernel>>;
 
 /// The sides of a grouped matmul's blocks, as MaxText sets them.
